@@ -1,0 +1,140 @@
+"""The matmul kernel: out = addend + a @ b, in tiles that stay in registers.
+
+Its loops are (batch, rows, columns, depth). `a` may have any strides. `b` is read in panels of
+`panel_width` contiguous columns, whether it was packed or is an ordinary row-major matrix.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from minigrad.backends.cpu.compiling import native
+from minigrad.backends.cpu.encoding import ADDRESSES, FIELDS, HEADER, OPERAND_COUNT
+from minigrad.backends.cpu.machine import I32, I64, call_symbol, emitted, stack_words, words
+from minigrad.backends.cpu.rowwise import repeat
+from minigrad.backends.cpu.simd import REGISTERS, VECTOR_BYTES, Lanes
+
+TILE_ROWS = 6
+TILE_VECTORS = 4 if REGISTERS == 32 else 2
+PANEL_BYTES = TILE_VECTORS * VECTOR_BYTES
+# A block of `a` this large stays in the L2 cache while the panels of `b` pass it.
+BLOCK_ROWS, BLOCK_DEPTH = 40 * TILE_ROWS, 256
+OUT, A, B, ADDEND = (HEADER + operand * FIELDS for operand in range(4))
+
+
+def panel_width(dtype: np.dtype, columns: int = PANEL_BYTES) -> int:
+    """How many columns lie side by side in a packed matrix that has `columns` of them."""
+    return min(PANEL_BYTES, -(-columns * dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES) // dtype.itemsize
+
+
+def _emit_tile(
+    builder: Any, dtype: np.dtype, height: int, vectors: int, mask: Lanes | None, *args: Any
+) -> None:
+    depth, out, out_row, a, a_row, a_step, b, b_step, start, start_row, ahead = args
+    lanes = VECTOR_BYTES // dtype.itemsize
+    masks = [None] * (vectors - 1) + [mask]
+    cells = [(i, j) for i in range(height) for j in range(vectors)]
+
+    def at(base: Any, index: Any, stride: Any, vector: int = 0) -> Any:
+        return builder.add(builder.add(base, builder.mul(index, stride)), I64(vector * VECTOR_BYTES))
+
+    sums = {}
+    for i, j in cells:
+        first = Lanes.load(builder, at(start, I64(i), start_row, j), dtype, lanes, masks[j])
+        sums[i, j] = cgutils.alloca_once_value(builder, first.value)
+    with repeat(builder, depth) as k:
+        if height > 2:
+            wanted = builder.inttoptr(at(ahead, k, b_step), ir.IntType(8).as_pointer())
+            call_symbol(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+        panel = [Lanes.load(builder, at(b, k, b_step, j), dtype, lanes, masks[j]) for j in range(vectors)]
+        for i in range(height):
+            x = Lanes.load_splat(builder, at(at(a, k, a_step), I64(i), a_row), dtype, lanes)
+            for j, w in enumerate(panel):
+                builder.store((x * w + x.holding(builder.load(sums[i, j]))).value, sums[i, j])
+    for i, j in cells:
+        Lanes(builder, builder.load(sums[i, j]), dtype).store(at(out, I64(i), out_row, j), masks[j])
+
+
+def _tile(dtype: np.dtype) -> Any:
+    """Emits a tile of every size, and the jump to the right one."""
+    lanes = VECTOR_BYTES // dtype.itemsize
+
+    @emitted(types.void)
+    def tile(builder: Any, height: Any, width: Any, *args: Any) -> None:
+        # Kind 0 is a whole panel. Kind n is n vectors, of which the last is masked.
+        vectors = builder.udiv(builder.add(width, I64(lanes - 1)), I64(lanes))
+        kind = builder.select(builder.icmp_signed("==", width, I64(panel_width(dtype))), I64(0), vectors)
+        mask = Lanes.below(
+            builder, builder.sub(width, builder.mul(builder.sub(vectors, I64(1)), I64(lanes))), lanes
+        )
+        done = builder.append_basic_block()
+        jump = builder.switch(builder.add(builder.mul(kind, I64(TILE_ROWS)), height), done)
+        for count in range(TILE_VECTORS + 1):
+            for rows in range(1, TILE_ROWS + 1):
+                block = builder.append_basic_block()
+                jump.add_case(I64(count * TILE_ROWS + rows), block)
+                builder.position_at_end(block)
+                _emit_tile(builder, dtype, rows, count or TILE_VECTORS, mask if count else None, *args)
+                builder.branch(done)
+        builder.position_at_end(done)
+
+    return tile
+
+
+@cache
+def matmul_kernel(dtype: np.dtype) -> int:
+    """The kernel's address."""
+    tile, panel, size = _tile(dtype), panel_width(dtype), dtype.itemsize
+
+    def matmul(line_address: int, frame_address: int) -> None:
+        line, frame = words(line_address), words(frame_address)
+        rows, columns, depth = frame[1], frame[2], frame[3]
+        zeros = stack_words()
+        for i in range(PANEL_BYTES // 8):
+            words(zeros)[i] = 0
+        for batch in range(frame[0]):
+            out = frame[ADDRESSES] + batch * line[OUT]
+            start, start_row, start_column = zeros, 0, 0
+            if line[OPERAND_COUNT] == 4:
+                start, start_row, start_column = (
+                    frame[ADDRESSES + 3] + batch * line[ADDEND],
+                    line[ADDEND + 1],
+                    size,
+                )
+            for k in range(0, depth, BLOCK_DEPTH):
+                a = frame[ADDRESSES + 1] + batch * line[A] + k * line[A + 3]
+                b = frame[ADDRESSES + 2] + batch * line[B] + k * line[B + 3]
+                for top in range(0, rows, BLOCK_ROWS):
+                    bottom = min(top + BLOCK_ROWS, rows)
+                    for j in range(0, columns, panel):
+                        # While it works, each tile prefetches one vector's column of the next panel.
+                        ahead = b + (j + panel) * line[B + 2]
+                        i, tiles = top, 0
+                        while i < bottom:
+                            left = bottom - i
+                            height = (
+                                TILE_ROWS if left > TILE_ROWS + 3 else left if left <= TILE_ROWS else left - 4
+                            )
+                            tile(
+                                height,
+                                min(panel, columns - j),
+                                min(BLOCK_DEPTH, depth - k),
+                                out + i * line[OUT + 1] + j * size,
+                                line[OUT + 1],
+                                a + i * line[A + 1],
+                                line[A + 1],
+                                line[A + 3],
+                                b + j * line[B + 2],
+                                line[B + 3],
+                                start + i * start_row + j * start_column,
+                                start_row,
+                                ahead + tiles * 64 if tiles * 64 < PANEL_BYTES else b + j * line[B + 2],
+                            )
+                            i, tiles = i + height, tiles + 1
+                start, start_row, start_column = out, line[OUT + 1], size
+
+    return native(matmul, f"matmul_{dtype}")

@@ -1,0 +1,1 @@
+"""The array functions, with NumPy's names and arguments."""

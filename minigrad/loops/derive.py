@@ -1,0 +1,162 @@
+"""Derives the backward step by running the tape over a traced step, and decides what must be saved for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minigrad.functions.creation import zeros_like
+from minigrad.gradients import recording
+from minigrad.loops.graph import Graph, Loop, Term, ancestors
+from minigrad.loops.rows import Spec
+from minigrad.loops.trace import Input, Kind, Line, Structure
+from minigrad.ops import elementwise
+from minigrad.ops.base import Op, View
+from minigrad.ops.elementwise import Cast, Uniform
+from minigrad.ops.indexing import Gather
+from minigrad.ops.matmul import MATMUL
+from minigrad.ops.shapes import Assemble, Slice
+from minigrad.tape import Node, backpropagate
+from minigrad.tensors import Tensor
+
+CHEAP = (elementwise.ADD, elementwise.SUBTRACT, elementwise.MULTIPLY, elementwise.NEGATIVE, elementwise.WHERE)
+MOST_RECOMPUTED = 2
+
+
+class Backward(NamedTuple):
+    loop: Loop
+    seeds: dict[int, Term]
+    """The sequence that holds each output's gradient, by output."""
+    gradients: list[Term | None]
+    """For each input: the term whose result is its gradient. For a state that is the carry."""
+
+
+class Derivation:
+    """The graph of one step. `tracked` says which of its inputs need gradients."""
+
+    def __init__(self, structure: Structure, tracked: Sequence[bool]) -> None:
+        self._structure, self._graph = structure, Graph()
+        self.inputs = [Term(line.spec, kind=line.kind) for line in structure.lines if isinstance(line, Input)]
+        self._tracked = [
+            term.dtype.kind == "f" and (wanted or term.kind is Kind.STATE)
+            for term, wanted in zip(self.inputs, tracked)
+        ]
+        with self._graph.tracing():
+            _, outputs, state = self._replay()
+        self.outputs: list[Term] = [y.storage for y in outputs]
+        states = [term for term in self.inputs if term.kind is Kind.STATE]
+        self.carries = [(before, after.storage) for before, after in zip(states, state)]
+        self.saves: list[Term] = []
+        if any(tracked):
+            forward = set(ancestors([*self.outputs, *(after for _, after in self.carries)])) | set(states)
+            self.saves = _worth_saving(self.backward(range(len(outputs))).loop, forward)
+
+    def backward(self, present: Sequence[int]) -> Backward:
+        """The backward loop, given which outputs have a gradient."""
+        with self._graph.tracing():
+            inputs, outputs, state = self._replay()
+            seeds = {i: _like(outputs[i], Kind.SEQUENCE) for i in present if outputs[i].node}
+            carried = [_like(after, Kind.STATE) for after in state if after.dtype.kind == "f"]
+            starts = [(outputs[i], seed) for i, seed in seeds.items()]
+            starts += zip([after for after in state if after.dtype.kind == "f"], carried)
+            found = backpropagate([(y.node, Tensor(seed)) for y, seed in starts if y.node])
+            gradients: list[Term | None] = []
+            carries: list[tuple[Term, Term]] = []
+            for x in inputs:
+                g = found.get(x.node) if x.node else None
+                if x.node and x.storage.kind is Kind.STATE:
+                    carries.append((carried[len(carries)], (zeros_like(x) if g is None else g).storage))
+                    gradients.append(carries[-1][0])
+                else:
+                    gradients.append(None if g is None else g.storage)
+
+        def of_kind(kind: Kind) -> list[Term]:
+            return list(dict.fromkeys(g for x, g in zip(self.inputs, gradients) if g and x.kind is kind))
+
+        # Whatever follows a sum over rows is linear, so it can wait until the loop has ended.
+        sums = _sums_over_rows(of_kind(Kind.SHARED))
+        loop = Loop(carries, of_kind(Kind.SEQUENCE), of_kind(Kind.PER_ROW), sums, (), self.saves, True)
+        return Backward(loop, seeds, gradients)
+
+    def _replay(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The step's inputs, outputs and next state, on a fresh tape."""
+        inputs = [
+            Tensor(term, Node(term.shape) if on else None) for term, on in zip(self.inputs, self._tracked)
+        ]
+        lines, unused = self._structure.lines, iter(inputs)
+        values: list[Tensor] = []
+        for line in lines:
+            if isinstance(line, Input):
+                values.append(next(unused))
+                continue
+            operands, source = [values[i] for i in line.inputs], lines[line.inputs[0]]
+            with recording(line.is_tracked):
+                if line.op is MATMUL and isinstance(source, Line) and _hides_hoistable_work(source, operands):
+                    values.append(_product_by_parts([values[i] for i in source.inputs], *operands[1:]))
+                else:
+                    values.append(line.op(*operands))
+        return (
+            inputs,
+            [values[i] for i in self._structure.outputs],
+            [values[i] for i in self._structure.state],
+        )
+
+
+def _like(x: Tensor, kind: Kind) -> Term:
+    return Term(Spec(x.shape, x.dtype), kind=kind)
+
+
+def _uses_state(term: Term) -> bool:
+    return any(source.kind is Kind.STATE for source in ancestors([term]))
+
+
+def _hides_hoistable_work(source: Line, operands: list[Tensor]) -> bool:
+    """Whether a product is `concat([x, h]) @ w`, with a part that does not depend on the state."""
+    a, b = operands[0].storage, operands[1].storage
+    joins_columns = isinstance(source.op, Assemble) and source.op.tiled_axis() == len(a.shape) - 1
+    is_weight = len(b.shape) == 2 and not b.has_rows
+    return joins_columns and is_weight and source.is_tracked and len(set(map(_uses_state, a.inputs))) == 2
+
+
+def _product_by_parts(parts: list[Tensor], weight: Tensor, *addend: Tensor) -> Tensor:
+    rows, start = [], 0
+    for part in parts:
+        rows.append(range(start, start := start + part.shape[-1]))
+    for part, span in sorted(zip(parts, rows), key=lambda pair: _uses_state(pair[0].storage)):
+        addend = (MATMUL(part, Slice((span, range(weight.shape[1])))(weight), *addend),)
+    return addend[0]
+
+
+def _sums_over_rows(gradients: list[Term]) -> list[Term]:
+    with_rows = {term for term in ancestors(gradients) if term.has_rows}
+    return [
+        term for term in ancestors(gradients, with_rows) if not term.has_rows and with_rows & set(term.inputs)
+    ]
+
+
+def _cost(op: Op | None, source: Term) -> int:
+    """How dear it is to compute a term again, next to reading it back from memory."""
+    if isinstance(op, View):
+        return 0
+    if isinstance(op, Gather):
+        return 0 if source.kind else 1
+    return 1 if op in CHEAP or isinstance(op, Assemble | Cast | Uniform) else MOST_RECOMPUTED + 1
+
+
+def _worth_saving(loop: Loop, forward: set[Term]) -> list[Term]:
+    """The forward terms that the backward loop reads, less those that it can cheaply compute again."""
+    reached = ancestors(loop.results, forward)
+    needed = {term for term in reached if term in forward}
+    costs: dict[Term, int] = {}
+    saves = []
+    for term in ancestors(needed)[::-1]:
+        # Save what a view looks at, unless it looks at only a part.
+        if term in needed and isinstance(term.op, View) and not isinstance(term.op, Slice):
+            needed.add(term.inputs[0])
+    for term in ancestors(needed):
+        if term.kind is not None or not term.has_rows:
+            costs[term] = MOST_RECOMPUTED + 1 if term.kind is Kind.STATE else 0
+        else:
+            costs[term] = _cost(term.op, term.inputs[0]) + sum(costs[x] for x in set(term.inputs))
+        if term in needed and costs[term] > MOST_RECOMPUTED:
+            saves.append(term)
+            costs[term] = 0
+    return saves

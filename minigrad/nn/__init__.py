@@ -1,0 +1,23 @@
+"""Modules, layers and losses."""
+
+from minigrad.nn import init
+from minigrad.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential, check_sizes, linear
+from minigrad.nn.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
+from minigrad.nn.module import Module, Parameter
+
+__all__ = [
+    "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "Parameter",
+    "Sequential",
+    "binary_cross_entropy_with_logits",
+    "check_sizes",
+    "cross_entropy",
+    "init",
+    "l1_loss",
+    "linear",
+    "mse_loss",
+]

@@ -1,0 +1,161 @@
+"""Parameters, and the modules that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minigrad.arrays import FLOAT32, Array
+from minigrad.tensors import Tensor, TensorLike, check_device, check_dtype, tensor
+
+
+class Parameter(Tensor):
+    """A tensor that training changes. `requires_grad = False` freezes it."""
+
+    __slots__ = ()
+
+    def __init__(self, data: TensorLike, dtype: DTypeLike = FLOAT32, requires_grad: bool = True) -> None:
+        super().__init__(tensor(data, dtype).storage)
+        self.adopt(self.storage)
+        self.requires_grad = requires_grad
+
+    def assign(self, value: TensorLike) -> None:
+        """Replace the values with others of the same shape. Results already computed keep the old ones."""
+        new = tensor(value, self.dtype)
+        if new.shape != self.shape:
+            raise ValueError(f"cannot assign shape {new.shape} to a parameter of shape {self.shape}")
+        self.adopt(new.storage)
+
+    def adopt(self, storage: Array) -> None:
+        """Take over fresh, dense storage. The old storage is never written, so it needs no version number."""
+        storage.buffer.packs = {}
+        self.storage, self.dtype = storage, storage.dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.numpy(), self.dtype, self.requires_grad)
+
+
+class Module:
+    """A function with parameters. It finds them, and other modules, in its attributes and in lists, tuples
+    and dicts of them."""
+
+    training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def members(self) -> Iterator[tuple[str, Parameter | Module]]:
+        """The parameters and modules that this one holds directly. Override it to rename them."""
+        for name, value in vars(self).items():
+            yield from _search(name, value)
+
+    def _walk(self, prefix: str = "", inside: tuple[Module, ...] = ()) -> Iterator[tuple[str, Parameter]]:
+        """Every parameter, under every name that it has."""
+        for name, member in self.members():
+            if isinstance(member, Parameter):
+                yield prefix + name, member
+            elif member is not self and member not in inside:
+                yield from member._walk(f"{prefix}{name}.", (*inside, self))
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Each parameter with its dotted name. A shared one appears once."""
+        first: dict[int, tuple[str, Parameter]] = {}
+        for name, parameter in self._walk():
+            first.setdefault(id(parameter), (name, parameter))
+        return list(first.values())
+
+    def parameters(self) -> list[Parameter]:
+        """Each parameter once."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def modules(self) -> list[Module]:
+        """This module and every module inside it, each once."""
+        found = [self]
+        for module in found:
+            for name, value in vars(module).items():
+                for _, member in _search(name, value):
+                    if isinstance(member, Module) and member not in found:
+                        found.append(member)
+        return found
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """NumPy copies of the parameters. As in PyTorch, a shared one appears under each of its names."""
+        return {name: parameter.numpy() for name, parameter in self._walk()}
+
+    def load_state_dict(self, state: Mapping[str, TensorLike]) -> None:
+        """Take the parameters' values from `state`. If a key or a shape is wrong, nothing changes."""
+        names = dict(self._walk())
+        values: dict[Parameter, tuple[str, np.ndarray]] = {}
+        problems = [f"unexpected key {name!r}" for name in state if name not in names]
+        for name, parameter in names.items():
+            if name in state:
+                value = tensor(state[name], parameter.dtype).numpy()
+                other, earlier = values.setdefault(parameter, (name, value))
+                if value.shape != parameter.shape:
+                    problems.append(f"{name!r} has shape {value.shape}, not {parameter.shape}")
+                elif value is not earlier and not np.array_equal(value, earlier, equal_nan=True):
+                    problems.append(f"{name!r} and {other!r} are one parameter, but have different values")
+        problems += [f"missing key {name!r}" for name, parameter in names.items() if parameter not in values]
+        if problems:
+            raise ValueError(f"the state does not fit this {type(self).__name__}: {'; '.join(problems)}")
+        for parameter, (_, value) in values.items():
+            parameter.assign(value)
+
+    def zero_grad(self) -> None:
+        """Set every parameter's `grad` to None."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def train(self, mode: bool = True) -> Self:
+        """Turn dropout on, or off, here and in every module inside."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Turn dropout off."""
+        return self.train(False)
+
+    def to(self, device: str) -> Self:
+        """Move the parameters to `device`, in place."""
+        check_device(device)
+        return self
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Convert the float parameters and their gradients to float32 or float64, in place."""
+        dtype = check_dtype(dtype)
+        if dtype.kind != "f":
+            raise TypeError(f"a module is float32 or float64, not {dtype}")
+        for parameter in self.parameters():
+            if parameter.dtype.kind == "f":
+                parameter.adopt(tensor(parameter, dtype).storage)
+                parameter.grad = None if parameter.grad is None else parameter.grad.astype(dtype)
+        return self
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name}: {member.shape if isinstance(member, Parameter) else _brief(member, self)}"
+            for name, member in self.members()
+        ]
+        if not any(isinstance(member, Module) for _, member in self.members()):
+            return f"{type(self).__name__}({', '.join(lines)})"
+        return "\n".join([f"{type(self).__name__}(", *lines]).replace("\n", "\n  ") + "\n)"
+
+
+def _brief(member: Module, holder: Module) -> str:
+    return type(member).__name__ if holder in member.modules() else repr(member)
+
+
+def _search(name: str, value: Any) -> Iterator[tuple[str, Parameter | Module]]:
+    if isinstance(value, Parameter | Module):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, Parameter | Module | list | tuple | dict):
+                yield from _search(f"{name}.{key}", item)

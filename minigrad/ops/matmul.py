@@ -1,0 +1,120 @@
+"""The matrix product, and the choice of how its kernel reads the operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from minigrad.arrays import ROWS, Array, Axis, Layout, broadcast_shapes, merge_axes, swap_last
+from minigrad.backends import backend
+from minigrad.instructions import Builder
+from minigrad.ops.base import Inferred, Summation, Typed
+from minigrad.ops.shapes import Reshape, swapped
+
+if TYPE_CHECKING:
+    from minigrad.tensors import Tensor
+
+ROWS_WORTH_PACKING = 48
+
+
+class MatMul(Summation):
+    """a (..., m, k) @ b (..., k, n), plus a third input if there is one."""
+
+    def __repr__(self) -> str:
+        return "matmul"
+
+    def infer(self, *inputs: Typed) -> Inferred:
+        a, b, *addend = inputs
+        if a.shape[-1] != b.shape[-2]:
+            raise ValueError(
+                f"cannot multiply shapes {a.shape} and {b.shape}: {a.shape[-1]} != {b.shape[-2]}"
+            )
+        shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        if addend and broadcast_shapes(shape, addend[0].shape) != shape:
+            raise ValueError(f"cannot add shape {addend[0].shape} to a product of shape {shape}")
+        return shape, a.dtype
+
+    def accumulate(self, build: Builder, out: Array, *inputs: Array) -> None:
+        self.lower(build, out, *inputs, out)
+
+    def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
+        a, b, *rest = inputs
+        addend = [x.broadcast(out.shape) for x in rest]
+        if a.shape[-1] == 0:
+            build.map("copy" if addend else "zero", [out], addend)
+            return
+        if _is_better_transposed(out, a):
+            out, b, a, *addend = (x.transposed(swap_last(len(x.shape))) for x in (out, a, b, *addend))
+        rows, _ = _row_axes(out, a, b, addend)[-1]
+        if a.strides[-1] == b.strides[-2] == 1 and (b.shape[-1] == 1 or (rows == 1 and b.strides[-1] != 1)):
+            _dot_products(build, out, a, b, addend)
+            return
+        if addend and out.shape[-1] > 1 and addend[0].strides[-1] != 1:
+            build.copy(out, addend[0])
+            addend = [out]
+        b = _in_panels(build, b, rows)
+        columns = (b.shape[-1], (1, 0, b.strides[-1], *[1] * len(addend)))
+        depth = (a.shape[-1], (0, a.strides[-1], b.strides[-2], *[0] * len(addend)))
+        build.emit("matmul", [*_row_axes(out, a, b, addend), columns, depth], [out, a, b, *addend], keep=3)
+
+    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        a, b = inputs[:2]
+        if index == 0:
+            return MATMUL(g, swapped(b))
+        if index == 2:
+            return g
+        if len(b.shape) == 2 and len(a.shape) > 2:
+            a, g = (Reshape((math.prod(x.shape[:-1]), x.shape[-1]))(x) for x in (a, g))
+        # A weight used as `w.T` gets its gradient in the layout of `w`.
+        return swapped(MATMUL(swapped(g), a)) if b.storage.is_transposed else MATMUL(swapped(a), g)
+
+
+def _is_better_transposed(out: Array, a: Array) -> bool:
+    """The kernel's vectors run along the result's columns, so those must be contiguous and worth filling."""
+    rows, columns = out.shape[-2:]
+    if columns > 1:
+        return columns >= ROWS or out.strides[-1] != 1
+    return 1 < rows < ROWS and out.strides[-2] == a.strides[-2] == 1
+
+
+def _row_axes(out: Array, a: Array, b: Array, addend: list[Array]) -> list[Axis]:
+    """The loops over batch and rows. Batch axes that share one `b` merge into the rows."""
+    a, b = (x.broadcast((*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
+    strides = [out.strides, a.strides, (*b.strides[:-2], 0), *(x.strides for x in addend)]
+    axes = merge_axes(out.shape[:-1], strides)
+    return axes if axes and axes[-1][1][2] == 0 else [*axes, (1, (0,) * len(strides))]
+
+
+def _dot_products(build: Builder, out: Array, a: Array, b: Array, addend: list[Array]) -> None:
+    """A matrix times a vector, with both contiguous along the depth."""
+    a = a.restrided((*a.shape[:-1], 1, a.shape[-1]), (*a.strides[:-1], 0, 1))
+    b = b.restrided((*b.shape[:-2], 1, b.shape[-1], b.shape[-2]), (*b.strides[:-2], 0, b.strides[-1], 1))
+    out, *addend = (x.restrided((*x.shape, 1), (*x.strides, 0)) for x in (out, *addend))
+    build.rows("dot", out, a, b, *addend)
+
+
+def _in_panels(build: Builder, b: Array, rows: int) -> Array:
+    """`b` in a layout that the kernel can read: packed if that pays, and otherwise row-major."""
+    depth, columns = b.shape[-2:]
+    width = backend.panel_width(b.dtype, columns)
+    pays = (b.strides[-1] != 1 and columns > 1) or (rows >= ROWS_WORTH_PACKING and columns > width)
+    if pays and len(b.shape) == 2 and b.buffer.is_constant:
+        return Array(build.packed(b), Layout(b.shape, (width, depth), b.dtype))
+    return build.unit_stride(b)
+
+
+def pack(build: Builder, b: Array) -> Array:
+    """A matrix (depth, columns) as panels (panels, depth, width). The last one may be partly unused."""
+    depth, columns = b.shape
+    width = backend.panel_width(b.dtype, columns)
+    whole, left = divmod(columns, width)
+    panels = build.new((whole + bool(left), depth, width), b.dtype)
+    strides = (width * b.strides[1], *b.strides)
+    for first, shape in (0, (whole, depth, width)), (whole, (1, depth, left)):
+        target = panels.restrided(shape, panels.strides, first * depth * width)
+        build.copy(target, b.restrided(shape, strides, first * strides[0]))
+    return panels
+
+
+MATMUL = MatMul()

@@ -1,0 +1,197 @@
+"""Optimisers, with PyTorch's update rules and defaults. Each updates a parameter in one pass over memory."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from minigrad import eager
+from minigrad.arrays import Array
+from minigrad.instructions import Builder
+from minigrad.nn.module import Parameter
+from minigrad.tensors import TensorLike, promote, tensor
+
+
+@dataclass(frozen=True)
+class _Update:
+    """For `evaluate`: a parameter's next values. The optimiser's own moments change in place."""
+
+    formula: str
+
+    def __call__(
+        self, build: Builder, settings: Array, values: Array, gradient: Array, *moments: Array
+    ) -> Array:
+        out = build.new(values.shape, values.dtype)
+        scalars = [settings.restrided((), (), i) for i in range(settings.shape[0])]
+        build.map(self.formula, [out, *moments], [values, gradient, *moments, *scalars])
+        return out
+
+
+@lru_cache(maxsize=16)
+def _settings(numbers: tuple[float, ...], dtype: np.dtype) -> Array:
+    return eager.from_numpy(np.array(numbers), dtype)
+
+
+def _check_range(high: float = math.inf, **settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value < high:
+            raise ValueError(
+                f"{name} must be at least 0{f' and below {high}' if high < math.inf else ''}, not {value}"
+            )
+
+
+class Optimizer:
+    """Changes parameters by their gradients. `lr` may be set between steps."""
+
+    moment_names: Sequence[str] = ()
+
+    def __init__(self, parameters: Iterable[Parameter], lr: float, weight_decay: float) -> None:
+        self.parameters = list({id(p): p for p in parameters}.values())
+        if not self.parameters or not all(isinstance(p, Parameter) for p in self.parameters):
+            raise TypeError("an optimiser takes one or more Parameters, such as model.parameters()")
+        _check_range(lr=lr, weight_decay=weight_decay)
+        self.lr, self.weight_decay = lr, weight_decay
+        self._steps = [0] * len(self.parameters)
+        self._moments: list[list[Array]] = [[] for _ in self.parameters]
+
+    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+        """The formula for a parameter's `step`-th update, and its settings."""
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient and is not frozen."""
+        for i, p in enumerate(self.parameters):
+            if p.grad is None or not p.requires_grad:
+                continue
+            gradient = promote(p, p.grad)[1]
+            if gradient.shape != p.shape:
+                raise ValueError(f"a parameter of shape {p.shape} has a gradient of shape {gradient.shape}")
+            if not self._steps[i]:
+                self._moments[i] = [eager.from_numpy(np.zeros(p.shape), p.dtype) for _ in self.moment_names]
+            elif self._moments[i] and self._moments[i][0].dtype != p.dtype:
+                self._moments[i] = [eager.from_numpy(eager.to_numpy(m), p.dtype) for m in self._moments[i]]
+            self._steps[i] += 1
+            formula, numbers = self._rule(self._steps[i])
+            inputs = [_settings(numbers, p.dtype), p.storage, gradient.storage, *self._moments[i]]
+            p.adopt(eager.evaluate(_Update(formula), inputs))
+
+    def zero_grad(self) -> None:
+        """Set every parameter's `grad` to None."""
+        for p in self.parameters:
+            p.grad = None
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """NumPy copies of the learning rate, step counts and moments, in a form that `save` takes."""
+        state = {"lr": np.array(self.lr, np.float64), "steps": np.array(self._steps)}
+        for i, moments in enumerate(self._moments):
+            state |= {f"{i}.{name}": eager.to_numpy(m) for name, m in zip(self.moment_names, moments)}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, TensorLike]) -> None:
+        """Continue from a `state_dict`. If a key or a shape is wrong, nothing changes."""
+        steps = np.ravel(state.get("steps", ())).tolist()
+        keys = [[f"{i}.{name}" for name in self.moment_names if count] for i, count in enumerate(steps)]
+        wanted = {"lr": (), "steps": (len(self.parameters),)}
+        wanted |= {key: p.shape for p, own in zip(self.parameters, keys) for key in own}
+        given = {key: np.shape(value) for key, value in state.items()}
+        if wrong := sorted(key for key in wanted | given if wanted.get(key) != given.get(key)):
+            raise ValueError(f"the state does not fit this {type(self).__name__}: see {', '.join(wrong)}")
+        moments = [
+            [tensor(state[key], p.dtype).storage for key in own] for p, own in zip(self.parameters, keys)
+        ]
+        self.lr, self._steps, self._moments = float(np.asarray(state["lr"])), steps, moments
+
+
+class SGD(Optimizer):
+    """Gradient descent, optionally with momentum."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(parameters, lr, weight_decay)
+        _check_range(momentum=momentum, dampening=dampening)
+        if nesterov and (not momentum or dampening):
+            raise ValueError("nesterov needs momentum and no dampening")
+        self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
+        self.moment_names = ("momentum_buffer",) if momentum else ()
+
+    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+        if not self.moment_names:
+            return "sgd", (self.lr, self.weight_decay)
+        gain = 1 if step == 1 else 1 - self.dampening
+        return "sgd_momentum", (self.lr, self.weight_decay, self.momentum, gain, self.nesterov)
+
+
+class Adam(Optimizer):
+    """Adam. `weight_decay` is added to the gradient."""
+
+    moment_names = ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(parameters, lr, weight_decay)
+        _check_range(eps=eps)
+        _check_range(1, beta1=betas[0], beta2=betas[1])
+        self.betas, self.eps = betas, eps
+
+    def _decay(self) -> tuple[float, float]:
+        """The share of a parameter to add to its gradient, and the share of it to keep."""
+        return self.weight_decay, 1
+
+    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+        beta1, beta2 = self.betas
+        size, unbias = self.lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
+        return "adam", (size, *self._decay(), 1 - beta1, 1 - beta2, unbias, self.eps)
+
+
+class AdamW(Adam):
+    """Adam with a `weight_decay` that shrinks the parameters directly."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(parameters, lr, betas, eps, weight_decay)
+
+    def _decay(self) -> tuple[float, float]:
+        return 0, 1 - self.lr * self.weight_decay
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by the root of its running mean square."""
+
+    moment_names = ("square_avg", "momentum_buffer")
+
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+    ) -> None:
+        super().__init__(parameters, lr, weight_decay)
+        _check_range(alpha=alpha, eps=eps, momentum=momentum)
+        self.alpha, self.eps, self.momentum = alpha, eps, momentum
+
+    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+        return "rmsprop", (self.lr, self.weight_decay, 1 - self.alpha, self.momentum, self.eps)

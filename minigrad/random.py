@@ -1,0 +1,106 @@
+"""Random numbers. Each is a hash of a key and its position, so a loop's masks need no storage and do not
+depend on the order in which rows and steps are computed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import secrets
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minigrad.arrays import FLOAT32, Shape
+from minigrad.functions.elementwise import cos, log, sqrt
+from minigrad.ops.elementwise import Uniform
+from minigrad.tape import mode
+from minigrad.tensors import Tensor, as_shape, check_device, check_dtype, tensor
+
+KEYS = 2**62
+
+
+def _scramble(number: int) -> int:
+    for _ in range(3):
+        number = (number ^ number >> 31) * 0x9E3779B97F4A7C15 % KEYS
+    return number
+
+
+class Source:
+    """The process's stream of keys."""
+
+    def __init__(self) -> None:
+        self.restart(secrets.randbits(62))
+
+    def restart(self, seed: int) -> None:
+        self._counter = itertools.count(_scramble((seed + 1) % KEYS))
+
+    def key(self) -> int:
+        """A fresh key. Its user may also take the keys that follow it, one for each row."""
+        return _scramble(next(self._counter) % KEYS)
+
+
+source = Source()
+
+
+def seed(value: int) -> None:
+    """Make initial weights, dropout masks, `rand` and `randn` repeat from here."""
+    source.restart(operator.index(value))
+
+
+class StepNoise(NamedTuple):
+    """The randomness of one call of a loop's step."""
+
+    batch: int
+    keys: Callable[[bool], Tensor]
+    """Keys (batch, 1): those of the whole sequences if its argument is true, and else those of this step."""
+    sites: itertools.count
+
+    def uniform(self, shape: Shape, dtype: np.dtype, per_sequence: bool) -> Tensor:
+        keys, salt = self.keys(per_sequence), _scramble(next(self.sites) + 1)
+        if shape[:1] != (self.batch,):
+            keys, shape_of_row = keys[:1], shape
+        else:
+            shape_of_row = shape[1:]
+        return Uniform(math.prod(shape_of_row), dtype, salt)(keys).reshape(shape)
+
+
+def uniform(shape: Shape, dtype: np.dtype, per_sequence: bool = False) -> Tensor:
+    """Numbers in [0, 1). Inside a loop's step, `per_sequence` gives the same ones at every step."""
+    if mode.noise is not None:
+        return mode.noise.uniform(shape, dtype, per_sequence)
+    size = math.prod(shape)
+    rows = math.gcd(size, 64) if size >= 1 << 14 else 1  # rows can go to different threads
+    keys = tensor(source.key() + np.arange(rows)[:, None])
+    return Uniform(size // rows, dtype, 0)(keys).reshape(shape)
+
+
+def rand(
+    shape: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of `shape`, uniform in [0, 1)."""
+    check_device(device)
+    dtype = FLOAT32 if dtype is None else check_dtype(dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"random tensors are float32 or float64, not {dtype}")
+    result = uniform(as_shape(shape), dtype)
+    result.requires_grad = requires_grad
+    return result
+
+
+def randn(
+    shape: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of `shape`, normal with mean 0 and variance 1."""
+    radius, turn = rand(shape, dtype, device), rand(shape, dtype, device)
+    result = sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * turn)
+    result.requires_grad = requires_grad
+    return result
