@@ -53,9 +53,7 @@ def check_gradients(
         start = p.numpy()
         for direction in rng.normal(size=(2, *p.shape)):
             try:
-                measured = (score(p, start + step * direction) - score(p, start - step * direction)) / (
-                    2 * step
-                )
+                measured = (score(p, start + step * direction) - score(p, start - step * direction)) / (2 * step)
             finally:
                 p.assign(start)
             claimed = float((found[p.node].numpy() * direction).sum()) if p.node in found else 0.0

@@ -33,9 +33,7 @@ def with_rule(outputs: Sequence[Any], parents: Sequence[Node | None], rule: Rule
     if not (mode.recording and any(parents)):
         return [Tensor(x) for x in outputs]
     hub = Hub(rule, parents)
-    return [
-        Tensor(x, HubOutput(hub, i, x.shape) if x.dtype.kind == "f" else None) for i, x in enumerate(outputs)
-    ]
+    return [Tensor(x, HubOutput(hub, i, x.shape) if x.dtype.kind == "f" else None) for i, x in enumerate(outputs)]
 
 
 def _refuse_second_derivative(gradients: dict[int, Tensor]) -> Sequence[Any]:
@@ -56,9 +54,7 @@ def value_and_grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -
         since = next(clock)
         nodes = [Node(x.shape) for x in given]
         replaced = list(args)
-        for i, argument in zip(
-            positions, tree.unflatten(chosen, map(Tensor, [x.storage for x in given], nodes))
-        ):
+        for i, argument in zip(positions, tree.unflatten(chosen, map(Tensor, [x.storage for x in given], nodes))):
             replaced[i] = argument
         with recording(True):
             value = f(*replaced, **kwargs)
@@ -69,9 +65,7 @@ def value_and_grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -
 
         # Whatever tracked tensors the results depend on, a later backward() must not miss them silently.
         outer = [*(x.node for x in given), *(node for node in found if -node.order < since)]
-        value, *gradients = with_rule(
-            [x.storage for x in (value, *gradients)], outer, _refuse_second_derivative
-        )
+        value, *gradients = with_rule([x.storage for x in (value, *gradients)], outer, _refuse_second_derivative)
         nested = tree.unflatten(chosen, gradients)
         return value, nested[0] if isinstance(argnums, int) else nested
 
@@ -100,17 +94,13 @@ def custom_gradient(f: Callable[..., tuple[Tensor, Callable[[Tensor], Any]]]) ->
             given = rule(gradients[0])
             given = given if isinstance(given, tuple | list) else [given]
             if len(given) != len(inputs):
-                raise ValueError(
-                    f"{f.__name__} has {len(inputs)} inputs, but its rule gave {len(given)} gradients"
-                )
+                raise ValueError(f"{f.__name__} has {len(inputs)} inputs, but its rule gave {len(given)} gradients")
             results = [None if g is None else promote(x, g)[1] for x, g in zip(inputs, given)]
             for x, g in zip(inputs, results):
                 if g is not None and (
                     g.ndim < x.ndim or any(a not in (1, b) for a, b in zip(x.shape[::-1], g.shape[::-1]))
                 ):
-                    raise ValueError(
-                        f"{f.__name__}'s rule gave shape {g.shape} for an input of shape {x.shape}"
-                    )
+                    raise ValueError(f"{f.__name__}'s rule gave shape {g.shape} for an input of shape {x.shape}")
             return results
 
         return with_rule([promote(y)[0].storage], [x.node for x in inputs], backward)[0]

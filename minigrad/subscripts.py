@@ -67,9 +67,7 @@ def _parse(item: Any) -> Any:
         return item
     values = np.asarray(item)
     if values.size and values.dtype.kind not in "iub":
-        raise IndexError(
-            f"an index must hold integers or booleans, not {values.dtype} such as {values.flat[0]}"
-        )
+        raise IndexError(f"an index must hold integers or booleans, not {values.dtype} such as {values.flat[0]}")
     return values
 
 

@@ -22,6 +22,7 @@ class Mode(threading.local):
     """What happens to the ops of this thread."""
 
     recording: bool = True
+    inferring: bool = False
     tracer: Any = None
     """While a step is traced: what takes its ops in place of the kernels."""
     noise: Any = None

@@ -189,9 +189,7 @@ class Tensor:
         """The smallest value along `axis`. Ties share the gradient."""
         return self._reduce(lambda axes: Extreme("minimum", axes), axis, keepdims)
 
-    def _reduce(
-        self, make: Callable[[Shape], Op], axis: Axes, keepdims: bool, least: np.dtype = BOOL
-    ) -> Tensor:
+    def _reduce(self, make: Callable[[Shape], Op], axis: Axes, keepdims: bool, least: np.dtype = BOOL) -> Tensor:
         axes = as_axes(axis, self.ndim)
         result = make(axes)(*promote(self, least=least))
         kept = tuple(size for i, size in enumerate(self.shape) if i not in axes)
@@ -279,9 +277,7 @@ def tensor(
     narrower integers and floats widen to int64 and float32."""
     check_device(device)
     values = _numbers(data)
-    result = Tensor(
-        eager.from_numpy(values, _natural_dtype(data, values) if dtype is None else check_dtype(dtype))
-    )
+    result = Tensor(eager.from_numpy(values, _natural_dtype(data, values) if dtype is None else check_dtype(dtype)))
     if requires_grad:
         result.requires_grad = True
     return result

@@ -32,6 +32,4 @@ def _fill(like: Tree, values: Iterator[Any]) -> Tree:
 
 def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """`function` applied to each leaf of `tree`, with the matching leaves of `others`."""
-    return unflatten(
-        tree, [function(*group) for group in zip(leaves(tree), *[leaves(t) for t in others], strict=True)]
-    )
+    return unflatten(tree, [function(*group) for group in zip(leaves(tree), *[leaves(t) for t in others], strict=True)])

@@ -56,6 +56,4 @@ def arange(
 ) -> Tensor:
     """Evenly spaced numbers (n,) from `start` up to, and not including, `stop`: int64, or float32."""
     values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
-    return tensor(
-        values, (FLOAT32 if values.dtype.kind == "f" else INT64) if dtype is None else dtype, device
-    )
+    return tensor(values, (FLOAT32 if values.dtype.kind == "f" else INT64) if dtype is None else dtype, device)

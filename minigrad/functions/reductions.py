@@ -46,9 +46,7 @@ def _reduce_rows(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     rows = x
     if axes != (x.ndim - 1,):
         rows = transpose(x, [*kept, *axes]).reshape((*shape, math.prod(x.shape[i] for i in axes)))
-    return op(rows).reshape(
-        [1 if i in axes else size for i, size in enumerate(x.shape)] if keepdims else shape
-    )
+    return op(rows).reshape([1 if i in axes else size for i, size in enumerate(x.shape)] if keepdims else shape)
 
 
 def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:

@@ -36,8 +36,7 @@ class Derivation:
         self._structure, self._graph = structure, Graph()
         self.inputs = [Term(line.spec, kind=line.kind) for line in structure.lines if isinstance(line, Input)]
         self._tracked = [
-            term.dtype.kind == "f" and (wanted or term.kind is Kind.STATE)
-            for term, wanted in zip(self.inputs, tracked)
+            term.dtype.kind == "f" and (wanted or term.kind is Kind.STATE) for term, wanted in zip(self.inputs, tracked)
         ]
         with self._graph.tracing():
             _, outputs, state = self._replay()
@@ -78,9 +77,7 @@ class Derivation:
 
     def _replay(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The step's inputs, outputs and next state, on a fresh tape."""
-        inputs = [
-            Tensor(term, Node(term.shape) if on else None) for term, on in zip(self.inputs, self._tracked)
-        ]
+        inputs = [Tensor(term, Node(term.shape) if on else None) for term, on in zip(self.inputs, self._tracked)]
         lines, unused = self._structure.lines, iter(inputs)
         values: list[Tensor] = []
         for line in lines:
@@ -127,9 +124,7 @@ def _product_by_parts(parts: list[Tensor], weight: Tensor, *addend: Tensor) -> T
 
 def _sums_over_rows(gradients: list[Term]) -> list[Term]:
     with_rows = {term for term in ancestors(gradients) if term.has_rows}
-    return [
-        term for term in ancestors(gradients, with_rows) if not term.has_rows and with_rows & set(term.inputs)
-    ]
+    return [term for term in ancestors(gradients, with_rows) if not term.has_rows and with_rows & set(term.inputs)]
 
 
 def _cost(op: Op | None, source: Term) -> int:

@@ -86,18 +86,12 @@ def _contents(owner: Any) -> Iterable[tuple[Any, Any]]:
 def _position(owner: Any) -> Any:
     """How far a random generator or an iterator has advanced."""
     if isinstance(owner, np.random.Generator | np.random.RandomState):
-        state = (
-            owner.bit_generator.state if isinstance(owner, np.random.Generator) else owner.get_state(False)
-        )
-        return repr({key: value for key, value in state["state"].items() if key != "key"}) + str(
-            state.get("gauss")
-        )
+        state = owner.bit_generator.state if isinstance(owner, np.random.Generator) else owner.get_state(False)
+        return repr({key: value for key, value in state["state"].items() if key != "key"}) + str(state.get("gauss"))
     if isinstance(owner, random.Random) and not isinstance(owner, random.SystemRandom):
         return hash(owner.getstate())
     if isinstance(owner, GeneratorType):
-        return repr(
-            owner.gi_frame and (owner.gi_frame.f_lasti, list(map(id, owner.gi_frame.f_locals.values())))
-        )
+        return repr(owner.gi_frame and (owner.gi_frame.f_lasti, list(map(id, owner.gi_frame.f_locals.values()))))
     if isinstance(owner, Iterator):
         return repr(owner) if isinstance(owner, itertools.count) else operator.length_hint(owner)
     return None
@@ -113,9 +107,7 @@ def _public(attributes: Any) -> list[tuple[str, Any]]:
 
 @lru_cache(maxsize=1024)
 def _names(code: CodeType) -> tuple[str, ...]:
-    inner = [
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
-    ]
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 

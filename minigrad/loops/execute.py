@@ -39,20 +39,14 @@ class Plan:
         self.forward, self.backward = cache(self._forward), cache(self._backward)
         groups = self.forward(True, True).groups
         lines = [(group.stepwise, line) for group in groups for line in group.instructions]
-        self._work = sum(
-            math.prod(line.dims) // ROWS * (1 if line.kernel == "matmul" else 16) for _, line in lines
-        )
+        self._work = sum(math.prod(line.dims) // ROWS * (1 if line.kernel == "matmul" else 16) for _, line in lines)
         weights = [line.operands[2] for stepwise, line in lines if stepwise and line.kernel == "matmul"]
-        self._weight_bytes = sum(
-            math.prod(b.shape[2:]) * b.dtype.itemsize for b in weights if not b.strides[0]
-        )
+        self._weight_bytes = sum(math.prod(b.shape[2:]) * b.dtype.itemsize for b in weights if not b.strides[0])
 
     def _forward(self, outputs: bool, saves: bool) -> StepProgram:
         if saves and not self.step.saves:
             return self.forward(outputs, False)
-        loop = Loop(
-            self.step.carries, self.step.outputs if outputs else (), saves=self.step.saves if saves else ()
-        )
+        loop = Loop(self.step.carries, self.step.outputs if outputs else (), saves=self.step.saves if saves else ())
         return StepProgram(loop, self._homes)
 
     def _backward(self, present: tuple[int, ...]) -> tuple[Backward, StepProgram, list[Term]]:
@@ -138,9 +132,7 @@ class Run:
 
     def _room_to_save(self, start: int, stop: int) -> list[Any]:
         shares = self._schedule.shares
-        return [
-            backend.Buffer(self._plan.saved.nbytes(int(s.counts[stop] - s.counts[start]))) for s in shares
-        ]
+        return [backend.Buffer(self._plan.saved.nbytes(int(s.counts[stop] - s.counts[start]))) for s in shares]
 
     def forward(self, is_tracked: bool) -> list[Array]:
         """The outputs, then the final state."""
@@ -157,9 +149,7 @@ class Run:
         step, order = self._plan.step, self._schedule
         count = len(step.outputs)
         backward, program, epilogue = self._plan.backward(tuple(sorted(i for i in given if i < count)))
-        values = self._values | {
-            seed: eager.contiguous(given[i].storage) for i, seed in backward.seeds.items()
-        }
+        values = self._values | {seed: eager.contiguous(given[i].storage) for i, seed in backward.seeds.items()}
         carried = [
             eager.contiguous(given[i].storage) if i in given else _zeros(values[before].shape, before.dtype)
             for i, (before, _) in enumerate(step.carries, count)

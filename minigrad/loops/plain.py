@@ -27,14 +27,10 @@ def call_step(step: Step, x: tree.Tree, state: tree.Tree, batch: int) -> tuple[t
         if not isinstance(y, Tensor):
             raise TypeError(f"a step must return tensors or nested tuples of them, not {type(y).__name__}")
         if y.shape[:1] != (batch,):
-            raise ValueError(
-                f"a step returned shape {y.shape}, but its first axis must be the batch of {batch}"
-            )
+            raise ValueError(f"a step returned shape {y.shape}, but its first axis must be the batch of {batch}")
     given, returned = (tree.map(lambda t: f"{t.dtype}{list(t.shape)}", s) for s in (state, result[1]))
     if given != returned:
-        raise ValueError(
-            f"a step must return a state like the one it got: it got {given} and returned {returned}"
-        )
+        raise ValueError(f"a step must return a state like the one it got: it got {given} and returned {returned}")
     return result
 
 
@@ -45,11 +41,7 @@ def noise_keys(first: int, batch: int, times: np.ndarray | None) -> Tensor:
 
 
 def _by_row(condition: np.ndarray, a: Tensor, b: Tensor) -> Tensor:
-    return (
-        a
-        if condition.all()
-        else where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
-    )
+    return a if condition.all() else where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
 
 
 def plain_loop(

@@ -54,13 +54,9 @@ class StepProgram:
         external = [*self._read_slots, *written, *(slot for slot, _ in self._build.packs)]
         for base, slot in enumerate(external, FIRST_ARRAY):
             slot.base = base
-        self.packs = [
-            (self.reads[matrix.buffer.base - FIRST_ARRAY], matrix) for _, matrix in self._build.packs
-        ]
+        self.packs = [(self.reads[matrix.buffer.base - FIRST_ARRAY], matrix) for _, matrix in self._build.packs]
         self.step, self.block = Space(Arena.STEP, self._lasting), Space(Arena.BLOCK)
-        self.groups = [
-            Group(stepwise, [line for _, line in run]) for stepwise, run in groupby(body, lambda x: x[0])
-        ]
+        self.groups = [Group(stepwise, [line for _, line in run]) for stepwise, run in groupby(body, lambda x: x[0])]
         place_temporaries(self.groups, self.step, self.block)
         ends = [Group(False, build.instructions) for build in (self._enter, self._leave)]
         self.native = backend.LoopProgram([ends[0], *self.groups, ends[1]], loop.is_backward)
@@ -83,16 +79,12 @@ class StepProgram:
         inside = range(0)
         for stage in Stage:
             start = len(build.instructions)
-            for term, (_, op, inputs) in (
-                (t, recipe) for t, recipe in recipes.items() if recipe.stage is stage
-            ):
+            for term, (_, op, inputs) in ((t, recipe) for t, recipe in recipes.items() if recipe.stage is stage):
                 if term in summed_in_place:
                     if isinstance(op, Summation):
                         op.accumulate(build, summed_in_place[term], *(values[x] for x in inputs[:2]))
                         if inputs[2:]:
-                            build.map(
-                                "add", [summed_in_place[term]], [summed_in_place[term], values[inputs[2]]]
-                            )
+                            build.map("add", [summed_in_place[term]], [summed_in_place[term], values[inputs[2]]])
                     continue
                 if term in loop.loads:
                     values[term] = saved[term]

@@ -79,9 +79,7 @@ def _generalise(op: Op, shape: Shape, batch: int) -> Op | None:
     if isinstance(op, Reshape):
         before = math.prod(shape[:axis])
         for at, size in enumerate(op.shape):
-            if math.prod(op.shape[:at]) == before and (
-                size == real or (before == 1 and per_row((size,), batch))
-            ):
+            if math.prod(op.shape[:at]) == before and (size == real or (before == 1 and per_row((size,), batch))):
                 return Reshape(with_rows(op.shape, at, size // batch * ROWS))
         return None
     return op

@@ -62,13 +62,13 @@ def scan(
 
     if key is not None:
         shapes = [
-            (x.shape[2 if i < len(given) - len(tree.leaves(state)) else 1 :], x.dtype)
-            for i, x in enumerate(given)
+            (x.shape[2 if i < len(given) - len(tree.leaves(state)) else 1 :], x.dtype) for i, x in enumerate(given)
         ]
         key = (
             key,
             getattr(step, "__code__", type(step)),
             mode.recording,
+            mode.inferring,
             batch,
             tree.structure(nested),
             *shapes,
@@ -80,26 +80,18 @@ def scan(
 
     first_key = source.key() if any(isinstance(x, bool) for x in trace.captured) else 0
     for x in trace.captured:
-        given.append(
-            noise_keys(first_key, batch, None if x else np.arange(time)[None]) if isinstance(x, bool) else x
-        )
-    return tree.unflatten(
-        (trace.output_tree, state), execute(trace.structure, given, ends, reverse, checkpoint)
-    )
+        given.append(noise_keys(first_key, batch, None if x else np.arange(time)[None]) if isinstance(x, bool) else x)
+    return tree.unflatten((trace.output_tree, state), execute(trace.structure, given, ends, reverse, checkpoint))
 
 
 def _check_shapes(sequences: list[Tensor], state: list[Tensor]) -> tuple[int, int]:
     if not sequences or any(x.ndim < 2 or x.shape[:2] != sequences[0].shape[:2] for x in sequences):
         shapes = [x.shape for x in sequences]
-        raise ValueError(
-            f"sequences must be (batch, time, ...) with one batch and time, but have shapes {shapes}"
-        )
+        raise ValueError(f"sequences must be (batch, time, ...) with one batch and time, but have shapes {shapes}")
     batch, time = sequences[0].shape[:2]
     for x in state:
         if x.shape[:1] != (batch,):
-            raise ValueError(
-                f"the state has shape {x.shape}, but the input {sequences[0].shape} has batch {batch}"
-            )
+            raise ValueError(f"the state has shape {x.shape}, but the input {sequences[0].shape} has batch {batch}")
     return batch, time
 
 
@@ -137,9 +129,7 @@ def _trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int, key: Hashabl
         if recurring := [name for name in changed if name in changed_again]:
             raise SideEffectError(f"changes {recurring[0]!r}")
         if type(trace) is not type(again) or (isinstance(trace, Trace) and not agree(trace, again)):
-            raise SideEffectError(
-                f"changes {changed[0]!r}" if changed else "did different things when traced twice"
-            )
+            raise SideEffectError(f"changes {changed[0]!r}" if changed else "did different things when traced twice")
     if not isinstance(trace, Trace):
         warnings.warn_explicit(*trace)
         return None

@@ -42,9 +42,7 @@ class Schedule:
             self._arrays.append(eager.from_numpy(np.concatenate([counts, order, tokens]), INT64))
             starts = backend.address(self._arrays[-1])
             first_row = starts + counts.nbytes
-            self.shares.append(
-                Share(len(order), int(ends[0]), counts, starts, first_row, first_row + order.nbytes)
-            )
+            self.shares.append(Share(len(order), int(ends[0]), counts, starts, first_row, first_row + order.nbytes))
 
 
 @lru_cache(maxsize=8)

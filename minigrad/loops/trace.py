@@ -110,9 +110,7 @@ class Tracer:
             self.invariants[result] = op, inputs, mode.recording
             return result
         specs = tuple(x.spec if type(x) is Symbol else Spec(x.shape, x.dtype) for x in values)
-        general, readings, spec, shape = over_rows(op, specs, self.batch) or self.refuse(
-            "mixes rows of the batch"
-        )
+        general, readings, spec, shape = over_rows(op, specs, self.batch) or self.refuse("mixes rows of the batch")
         self.lines.append(Line(general, tuple(map(self._line_of, inputs, readings)), mode.recording))
         return Tensor(Symbol(self.identity, len(self.lines) - 1, spec, shape))
 
@@ -161,9 +159,7 @@ class Tracer:
 def agree(first: Trace, second: Trace) -> bool:
     """Whether two traces do the same ops on the same values."""
     pairs = zip(first.captured, second.captured)
-    return first.structure == second.structure and all(
-        a is b or np.array_equal(a, b, equal_nan=True) for a, b in pairs
-    )
+    return first.structure == second.structure and all(a is b or np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
 
 class Replay:

@@ -3,7 +3,7 @@
 from minigrad.nn import init
 from minigrad.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential, check_sizes, linear
 from minigrad.nn.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module, Parameter, inference
 
 __all__ = [
     "Dropout",
@@ -16,6 +16,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "check_sizes",
     "cross_entropy",
+    "inference",
     "init",
     "l1_loss",
     "linear",

@@ -98,9 +98,7 @@ class LayerNorm(Module):
         x = promote(x)[0] if self.weight is None else promote(x, self.weight)[0]
         axes = tuple(range(-len(self.normalized_shape), 0))
         if x.shape[axes[0] :] != self.normalized_shape:
-            raise ValueError(
-                f"expected an input that ends in shape {self.normalized_shape}, but got {x.shape}"
-            )
+            raise ValueError(f"expected an input that ends in shape {self.normalized_shape}, but got {x.shape}")
         centred = x - x.mean(axes, keepdims=True)
         y = centred * (1 / sqrt((centred * centred).mean(axes, keepdims=True) + self.eps))
         y = y if self.weight is None else y * self.weight

@@ -26,9 +26,7 @@ def _reduce(losses: Tensor, keep: Tensor | None, reduction: str) -> Tensor:
     if reduction == "sum":
         return losses.sum()
     if reduction == "mean":
-        return losses.sum() / (
-            max(losses.size, 1) if keep is None else maximum(keep.astype(losses.dtype).sum(), 1)
-        )
+        return losses.sum() / (max(losses.size, 1) if keep is None else maximum(keep.astype(losses.dtype).sum(), 1))
     raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 
 
@@ -44,9 +42,7 @@ def cross_entropy(
     """The negative log-probability of integer `targets` (...) under `logits` (..., classes)."""
     (logits,), targets = promote(logits, least=FLOAT32), as_ids(targets)
     if not logits.shape or targets.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"logits {logits.shape} need targets of shape {logits.shape[:-1]}, not {targets.shape}"
-        )
+        raise ValueError(f"logits {logits.shape} need targets of shape {logits.shape[:-1]}, not {targets.shape}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
     keep = None if mask is None else _spread(mask, targets.shape)
@@ -54,9 +50,7 @@ def cross_entropy(
         keep = targets != ignore_index if keep is None else keep & (targets != ignore_index)
     column = (*targets.shape, 1)
     counted = full((1,), True) if keep is None else keep.reshape(column)
-    losses = CROSS_ENTROPY(
-        logits, targets.reshape(column), counted, full((1,), label_smoothing, logits.dtype)
-    )
+    losses = CROSS_ENTROPY(logits, targets.reshape(column), counted, full((1,), label_smoothing, logits.dtype))
     return _reduce(losses.reshape(targets.shape), keep, reduction)
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.arrays import FLOAT32, Array
+from minigrad.gradients import no_grad
+from minigrad.tape import mode
 from minigrad.tensors import Tensor, TensorLike, check_device, check_dtype, tensor
 
 
@@ -42,7 +45,16 @@ class Module:
     """A function with parameters. It finds them, and other modules, in its attributes and in lists, tuples
     and dicts of them."""
 
-    training = True
+    _training = True
+
+    @property
+    def training(self) -> bool:
+        """Whether dropout is on: set by `train` and `eval`, and always False under `inference`."""
+        return self._training and not mode.inferring
+
+    @training.setter
+    def training(self, on: bool) -> None:
+        self._training = on
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
@@ -112,10 +124,10 @@ class Module:
         for parameter in self.parameters():
             parameter.grad = None
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, on: bool = True) -> Self:
         """Turn dropout on, or off, here and in every module inside."""
         for module in self.modules():
-            module.training = mode
+            module.training = on
         return self
 
     def eval(self) -> Self:
@@ -146,6 +158,18 @@ class Module:
         if not any(isinstance(member, Module) for _, member in self.members()):
             return f"{type(self).__name__}({', '.join(lines)})"
         return "\n".join([f"{type(self).__name__}(", *lines]).replace("\n", "\n  ") + "\n)"
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """A context in which this thread records no gradients and sees every module as after `eval()`. It changes
+    no module, so threads may share one."""
+    before, mode.inferring = mode.inferring, True
+    try:
+        with no_grad():
+            yield
+    finally:
+        mode.inferring = before
 
 
 def _brief(member: Module, holder: Module) -> str:

@@ -110,9 +110,7 @@ MAXIMUM = Elementwise(
 MINIMUM = Elementwise(
     "minimum", lambda g, y, a, b: _share(g, a < b, a == b), lambda g, y, a, b: _share(g, b < a, a == b)
 )
-WHERE = Elementwise(
-    "where", None, lambda g, y, c, a, b: _only(c, g), lambda g, y, c, a, b: WHERE(c, g.constant(0), g)
-)
+WHERE = Elementwise("where", None, lambda g, y, c, a, b: _only(c, g), lambda g, y, c, a, b: WHERE(c, g.constant(0), g))
 DROPOUT = Elementwise("dropout", lambda g, y, x, noise, rate: DROPOUT(g, noise, rate), None, None)
 
 LESS = Elementwise("less", is_test=True)

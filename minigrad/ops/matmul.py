@@ -27,9 +27,7 @@ class MatMul(Summation):
     def infer(self, *inputs: Typed) -> Inferred:
         a, b, *addend = inputs
         if a.shape[-1] != b.shape[-2]:
-            raise ValueError(
-                f"cannot multiply shapes {a.shape} and {b.shape}: {a.shape[-1]} != {b.shape[-2]}"
-            )
+            raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}: {a.shape[-1]} != {b.shape[-2]}")
         shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         if addend and broadcast_shapes(shape, addend[0].shape) != shape:
             raise ValueError(f"cannot add shape {addend[0].shape} to a product of shape {shape}")

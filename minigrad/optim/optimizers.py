@@ -20,9 +20,7 @@ class _Update:
 
     formula: str
 
-    def __call__(
-        self, build: Builder, settings: Array, values: Array, gradient: Array, *moments: Array
-    ) -> Array:
+    def __call__(self, build: Builder, settings: Array, values: Array, gradient: Array, *moments: Array) -> Array:
         out = build.new(values.shape, values.dtype)
         scalars = [settings.restrided((), (), i) for i in range(settings.shape[0])]
         build.map(self.formula, [out, *moments], [values, gradient, *moments, *scalars])
@@ -37,9 +35,7 @@ def _settings(numbers: tuple[float, ...], dtype: np.dtype) -> Array:
 def _check_range(high: float = math.inf, **settings: float) -> None:
     for name, value in settings.items():
         if not 0 <= value < high:
-            raise ValueError(
-                f"{name} must be at least 0{f' and below {high}' if high < math.inf else ''}, not {value}"
-            )
+            raise ValueError(f"{name} must be at least 0{f' and below {high}' if high < math.inf else ''}, not {value}")
 
 
 class Optimizer:
@@ -98,9 +94,7 @@ class Optimizer:
         given = {key: np.shape(value) for key, value in state.items()}
         if wrong := sorted(key for key in wanted | given if wanted.get(key) != given.get(key)):
             raise ValueError(f"the state does not fit this {type(self).__name__}: see {', '.join(wrong)}")
-        moments = [
-            [tensor(state[key], p.dtype).storage for key in own] for p, own in zip(self.parameters, keys)
-        ]
+        moments = [[tensor(state[key], p.dtype).storage for key in own] for p, own in zip(self.parameters, keys)]
         self.lr, self._steps, self._moments = float(np.asarray(state["lr"])), steps, moments
 
 

@@ -27,8 +27,7 @@ def cosine_decay(peak: float, steps: int, warmup_steps: int = 0, final: float = 
 def linear_decay(peak: float, steps: int, warmup_steps: int = 0) -> Schedule:
     """A linear rise to `peak`, then a linear fall to 0 at step `steps`."""
     return lambda step: (
-        peak
-        * max(0, min((step + 1) / max(warmup_steps, 1), (steps - step) / max(steps - warmup_steps, 1), 1))
+        peak * max(0, min((step + 1) / max(warmup_steps, 1), (steps - step) / max(steps - warmup_steps, 1), 1))
     )
 
 

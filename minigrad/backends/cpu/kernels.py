@@ -138,9 +138,7 @@ def cross_entropy(loops: Loops, out: Row, x: Row, target: Row, keep: Row, smooth
         out.scalar = log_sum + (share == 0).select(own, (1 - share) * own + share * spread)
 
 
-def cross_entropy_gradient(
-    loops: Loops, out: Row, x: Row, target: Row, keep: Row, smoothing: Row, g: Row
-) -> None:
+def cross_entropy_gradient(loops: Loops, out: Row, x: Row, target: Row, keep: Row, smoothing: Row, g: Row) -> None:
     with loops.builder.if_else(keep.scalar.first()) as (kept, ignored):
         with kept:
             scale, weight, share = _exponentials(loops, out, x), g.scalar, smoothing.scalar

@@ -31,9 +31,7 @@ def panel_width(dtype: np.dtype, columns: int = PANEL_BYTES) -> int:
     return min(PANEL_BYTES, -(-columns * dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES) // dtype.itemsize
 
 
-def _emit_tile(
-    builder: Any, dtype: np.dtype, height: int, vectors: int, mask: Lanes | None, *args: Any
-) -> None:
+def _emit_tile(builder: Any, dtype: np.dtype, height: int, vectors: int, mask: Lanes | None, *args: Any) -> None:
     depth, out, out_row, a, a_row, a_step, b, b_step, start, start_row, ahead = args
     lanes = VECTOR_BYTES // dtype.itemsize
     masks = [None] * (vectors - 1) + [mask]
@@ -68,9 +66,7 @@ def _tile(dtype: np.dtype) -> Any:
         # Kind 0 is a whole panel. Kind n is n vectors, of which the last is masked.
         vectors = builder.udiv(builder.add(width, I64(lanes - 1)), I64(lanes))
         kind = builder.select(builder.icmp_signed("==", width, I64(panel_width(dtype))), I64(0), vectors)
-        mask = Lanes.below(
-            builder, builder.sub(width, builder.mul(builder.sub(vectors, I64(1)), I64(lanes))), lanes
-        )
+        mask = Lanes.below(builder, builder.sub(width, builder.mul(builder.sub(vectors, I64(1)), I64(lanes))), lanes)
         done = builder.append_basic_block()
         jump = builder.switch(builder.add(builder.mul(kind, I64(TILE_ROWS)), height), done)
         for count in range(TILE_VECTORS + 1):
@@ -116,9 +112,7 @@ def matmul_kernel(dtype: np.dtype) -> int:
                         i, tiles = top, 0
                         while i < bottom:
                             left = bottom - i
-                            height = (
-                                TILE_ROWS if left > TILE_ROWS + 3 else left if left <= TILE_ROWS else left - 4
-                            )
+                            height = TILE_ROWS if left > TILE_ROWS + 3 else left if left <= TILE_ROWS else left - 4
                             tile(
                                 height,
                                 min(panel, columns - j),

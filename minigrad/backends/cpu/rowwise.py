@@ -125,9 +125,7 @@ class Loops:
     def fill(self, out: Row, value: Callable[[Position], Lanes | float]) -> None:
         self.sweep(lambda at: out.__setitem__(at, value(at)))
 
-    def reduce(
-        self, combine: Callable[..., Lanes], start: Lanes, value: Callable[[Position], Lanes]
-    ) -> Lanes:
+    def reduce(self, combine: Callable[..., Lanes], start: Lanes, value: Callable[[Position], Lanes]) -> Lanes:
         """Combine values along the row. Every lane begins at `start`, and every lane holds the result."""
         b = self.builder
         total = cgutils.alloca_once_value(b, start.value)

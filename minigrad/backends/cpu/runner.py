@@ -28,9 +28,7 @@ RUN_GROUP, RUN_PART, RUN_TASK, GROUP_COUNT, GROUPS = range(5)
 STEPWISE, GROUP_WORDS, LINES = range(3)
 
 # A job, one for each launch or task: this header, then the bases of the program's slots.
-TABLE, BOARD, THREADS, REPORT, TASKS, JOB_WORDS, STARTS, STEPS, BACKWARD, SEQUENCES, BLOCK_ROWS, BASES = (
-    range(12)
-)
+TABLE, BOARD, THREADS, REPORT, TASKS, JOB_WORDS, STARTS, STEPS, BACKWARD, SEQUENCES, BLOCK_ROWS, BASES = range(12)
 
 # The progress of a job: its address, the rows to compute now, and each arena's size and current row.
 JOB, ACTIVE, SIZES = range(3)

@@ -87,9 +87,7 @@ class Lanes:
         else:
             name = f"llvm.masked.load.{_suffix(dtype, count)}.p0"
             value = call_symbol(builder, name, kind, pointer, I32(1), mask.value, kind(None))
-        return Lanes(
-            builder, builder.icmp_unsigned("!=", value, kind(None)) if dtype == BOOL else value, dtype
-        )
+        return Lanes(builder, builder.icmp_unsigned("!=", value, kind(None)) if dtype == BOOL else value, dtype)
 
     @staticmethod
     def load_splat(builder: Any, address: Any, dtype: np.dtype, count: int) -> Lanes:

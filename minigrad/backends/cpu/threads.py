@@ -118,9 +118,7 @@ class Pool:
 def _held_lock() -> int:
     """One of Python's own locks, on which native code can sleep without the GIL."""
     lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", ctypes.pythonapi))()
-    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(
-        ("PyThread_acquire_lock", ctypes.pythonapi)
-    )(lock, 1)
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))(lock, 1)
     return lock
 
 

@@ -1,0 +1,1 @@
+"""Short programs, each run as `python -m rnn.examples.NAME`."""

@@ -1,0 +1,145 @@
+"""An encoder-decoder together with its tokenizers and vocabularies."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+import minigrad as mg
+from rnn import attention
+from rnn.batching import batch_edges, pad
+from rnn.layers import GRU, LSTM, RNN
+from rnn.metrics import ErrorRates, error_rates
+from rnn.search import beam_search, greedy
+from rnn.seq2seq import Decoder, Encoder, Seq2Seq
+from rnn.text.pairs import Pair, checked_text, references
+from rnn.text.tokenizers import TOKENIZERS
+from rnn.vocabulary import Vocabulary
+
+LAYERS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
+ATTENTIONS: dict[str, Callable[[int], attention.Attention | None]] = {
+    "general": lambda size: attention.GeneralAttention(size, size),
+    "additive": lambda size: attention.AdditiveAttention(size, size),
+    "dot": lambda size: attention.DotAttention(),
+    "scaled-dot": lambda size: attention.ScaledDotAttention(),
+    "none": lambda size: None,
+}
+LARGEST = {"embedding_size": 8192, "hidden_size": 8192, "layers": 32, "feature_size": 8192}
+BATCH_ROWS, BATCH_TOKENS, MAX_BEAM = 512, 16384, 1000
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A bidirectional encoder with `hidden_size / 2` units each way, and a decoder with `hidden_size`."""
+
+    cell: str = "lstm"
+    embedding_size: int = 64
+    hidden_size: int = 256
+    layers: int = 1
+    attention: str = "general"
+    feature_size: int = 128
+    input_feeding: bool = False
+    tie_embeddings: bool = False
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, largest in LARGEST.items():
+            if not isinstance(size := getattr(self, name), int) or not 1 <= size <= largest:
+                raise ValueError(f"{name} must be a whole number from 1 to {largest}, not {size!r}")
+        if self.hidden_size % 2:
+            raise ValueError(f"hidden_size must be even, since each direction has half of it, not {self.hidden_size}")
+        if self.cell not in LAYERS or self.attention not in ATTENTIONS:
+            raise ValueError(f"there is no {self.cell!r} cell with {self.attention!r} attention")
+        if self.input_feeding and self.attention == "none":
+            raise ValueError("input feeding needs attention")
+
+    def build(self, source_size: int, target_size: int) -> Seq2Seq:
+        layer, width, hidden, dropout = LAYERS[self.cell], self.embedding_size, self.hidden_size, self.dropout
+        encoder = Encoder(
+            mg.nn.Embedding(source_size, width),
+            layer(width, hidden // 2, self.layers, dropout=dropout, bidirectional=True),
+            dropout=dropout,
+        )
+        decoder = Decoder(
+            mg.nn.Embedding(target_size, width),
+            layer(width + self.feature_size * self.input_feeding, hidden, self.layers, dropout=dropout),
+            ATTENTIONS[self.attention](hidden),
+            input_feeding=self.input_feeding,
+            feature_size=None if self.attention == "none" else self.feature_size,
+            tie_embeddings=self.tie_embeddings,
+            dropout=dropout,
+        )
+        return Seq2Seq(encoder, decoder)
+
+
+class Side(NamedTuple):
+    """How the sources, or the targets, become ids."""
+
+    tokenizer: str
+    vocabulary: Vocabulary
+
+    def split(self, text: str) -> list[str]:
+        return TOKENIZERS[self.tokenizer].split(text)
+
+    def encode(self, text: str) -> list[int]:
+        return self.vocabulary.encode(self.split(text))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return TOKENIZERS[self.tokenizer].join(self.vocabulary.decode(ids))
+
+    def count_unknown(self, texts: Sequence[str]) -> tuple[int, int]:
+        """How many of the texts' tokens are not in the vocabulary, and how many there are in all."""
+        known = [token in self.vocabulary for text in texts for token in self.split(text)]
+        return known.count(False), len(known)
+
+
+class Prediction(NamedTuple):
+    text: str
+    score: float
+    """The log-probability, after any length penalty."""
+    cut_off: bool
+
+
+class TextModel:
+    """Maps text to text. A target may have 10 tokens, and `length_ratio` more for each source token."""
+
+    def __init__(self, architecture: Architecture, source: Side, target: Side, length_ratio: float) -> None:
+        self.architecture, self.source, self.target, self.length_ratio = architecture, source, target, length_ratio
+        self.network = architecture.build(len(source.vocabulary), len(target.vocabulary))
+
+    def search(
+        self, texts: Sequence[str], beam: int = 1, nbest: int = 1, length_penalty: float = 0.0
+    ) -> list[list[Prediction]]:
+        """Up to `nbest` predictions for each text, best first. An empty text gives an empty prediction."""
+        if isinstance(texts, str):
+            raise TypeError("give a list of texts, even if there is only one")
+        if not 1 <= nbest <= beam <= MAX_BEAM:
+            raise ValueError(f"need 1 <= nbest <= beam <= {MAX_BEAM}, but nbest is {nbest} and beam is {beam}")
+        encoded = [self.source.encode(checked_text(text, f"text {i + 1}")) for i, text in enumerate(texts)]
+        results = [[Prediction("", 0.0, False)] for _ in encoded]
+        order = sorted((i for i, ids in enumerate(encoded) if ids), key=lambda i: len(encoded[i]))
+        sizes = np.array([len(encoded[i]) for i in order])
+        for start, stop in pairwise(batch_edges(sizes, math.ceil(BATCH_ROWS / beam), BATCH_TOKENS // beam)):
+            ids, lengths = pad([encoded[i] for i in order[start:stop]])
+            decoding = self.network.decoding(ids, lengths, (self.length_ratio * lengths).astype(np.int64) + 10)
+            if beam == 1 and not length_penalty:
+                found = [[hypothesis] for hypothesis in greedy(decoding)]
+            else:
+                found = beam_search(decoding, beam, nbest=nbest, length_penalty=length_penalty)
+            for i, best in zip(order[start:stop], found):
+                results[i] = [Prediction(self.target.decode(h.tokens), h.score, h.cut_off) for h in best]
+        return results
+
+    def predict(self, texts: Sequence[str], beam: int = 1, length_penalty: float = 0.0) -> list[str]:
+        """The best target for each text: greedy, unless `beam` is above 1."""
+        return [best[0].text for best in self.search(texts, beam, 1, length_penalty)]
+
+    def evaluate(self, pairs: Sequence[Pair], beam: int = 1, length_penalty: float = 0.0) -> ErrorRates:
+        """Error rates over the distinct sources. A repeated source gives alternative references."""
+        wanted, split = references(pairs), self.target.split
+        predictions = self.predict(list(wanted), beam, length_penalty)
+        options = [[split(checked_text(text, "a reference")) for text in texts] for texts in wanted.values()]
+        return error_rates([split(" ".join(text.split())) for text in predictions], options)

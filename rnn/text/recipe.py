@@ -1,0 +1,88 @@
+"""Trains a `TextModel` from pairs, with settings that suit the amount of data."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import minigrad as mg
+from rnn.batching import Batches
+from rnn.text.model import Architecture, Side, TextModel
+from rnn.text.pairs import Pair
+from rnn.text.tokenizers import TOKENIZERS, default_tokenizer
+from rnn.training import fit
+from rnn.vocabulary import Vocabulary
+
+MAX_VOCABULARY, MAX_BATCH_TOKENS = 50_000, 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    epochs: int
+    batch_size: int
+    lr: float
+    dropout: float
+    weight_decay: float = 0.01
+    label_smoothing: float = 0.05
+    teacher_forcing: float = 1.0
+
+
+def default_settings(pairs: int) -> Settings:
+    """Less data needs more passes, smaller batches and more dropout."""
+    if pairs >= 60_000:
+        return Settings(epochs=5, batch_size=128, lr=5e-3, dropout=0.0)
+    if pairs >= 15_000:
+        return Settings(epochs=12, batch_size=64, lr=4e-3, dropout=0.2)
+    if pairs >= 4_000:
+        return Settings(epochs=20, batch_size=64, lr=4e-3, dropout=0.3)
+    return Settings(epochs=40, batch_size=32, lr=4e-3, dropout=0.4)
+
+
+def _side(name: str, tokenizer: str | None, texts: Sequence[str], unseen: Sequence[str]) -> Side:
+    tokenizer = tokenizer or default_tokenizer(texts)
+    side = Side(tokenizer, Vocabulary(map(TOKENIZERS[tokenizer].split, texts), max_size=MAX_VOCABULARY))
+    unknown, total = side.count_unknown(unseen)
+    rate = f", {unknown / total:.2%} unknown on the dev set" if total else ""
+    print(f"{name} tokens: {tokenizer}, {len(side.vocabulary.tokens):,} distinct{rate}", file=sys.stderr)
+    return side
+
+
+def train(
+    pairs: Sequence[Pair],
+    dev: Sequence[Pair],
+    *,
+    seed: int = 0,
+    source_tokens: str | None = None,
+    target_tokens: str | None = None,
+    on_best: Callable[[TextModel], None] | None = None,
+    **options: Any,
+) -> TextModel:
+    """The model of the epoch with the lowest token error on `dev`. `options` override fields of `Settings` and
+    `Architecture`."""
+    own = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
+    settings = dataclasses.replace(default_settings(len(pairs)), **own)
+    architecture = Architecture(dropout=settings.dropout, **options)
+    source = _side("source", source_tokens, [s for s, _ in pairs], [s for s, _ in dev])
+    target = _side("target", target_tokens, [t for _, t in pairs], [t for _, t in dev])
+    examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
+    mg.seed(seed)
+    model = TextModel(architecture, source, target, max(1.0, *((len(t) - 5) / len(s) for s, t in examples)) * 1.5)
+    parameters = model.network.parameters()
+    print(
+        f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {sum(p.size for p in parameters):,} parameters, "
+        f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate",
+        file=sys.stderr,
+    )
+    fit(
+        model.network,
+        Batches(examples, settings.batch_size, max_tokens=MAX_BATCH_TOKENS),
+        epochs=settings.epochs,
+        loss=partial(
+            model.network.loss, label_smoothing=settings.label_smoothing, teacher_forcing=settings.teacher_forcing
+        ),
+        validation=(lambda: model.evaluate(dev).token) if dev else None,
+        optimizer=mg.optim.AdamW(parameters, settings.lr, betas=(0.9, 0.98), weight_decay=settings.weight_decay),
+        checkpoint=None if on_best is None else partial(on_best, model),
+    )
+    return model

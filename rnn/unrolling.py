@@ -1,0 +1,75 @@
+"""Runs a cell along a batch of sequences."""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import minigrad as mg
+from minigrad import Tensor, tree
+from rnn.cells import Cell, prepare
+
+
+def unroll(
+    cell: Cell,
+    x: tree.Tree,
+    state: tree.Tree = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    checkpoint: bool = False,
+    eager: bool = False,
+) -> tuple[tree.Tree, tree.Tree]:
+    """Merge each step of `x` (batch, time, ...) into the state. Returns the outputs (batch, time, ...) and
+    the final state.
+
+    state: where to start; by default `cell.initial_state`.
+    lengths: (batch,) real steps in each row. Outputs at padded steps are zero, and the final state is each
+        row's state at its own last step.
+    resets: (batch, time) booleans. True cuts a row between steps t - 1 and t: the state goes back to
+        `initial_state` there, in either direction.
+    reverse: go from each row's last real step to its first.
+    checkpoint: keep about sqrt(time) states for backward, and compute the rest again.
+    eager: run the plain Python loop, which allows side effects and breakpoints.
+    """
+    x, state, initial = prepare(cell, x, state)
+    key = cell.trace_key()
+    scan = partial(mg.scan, lengths=lengths, reverse=reverse, checkpoint=checkpoint, eager=eager)
+    if resets is None:
+        return scan(cell, x, state, key=key)
+
+    def step(inputs: tree.Tree, carried: tree.Tree) -> tuple[tree.Tree, tree.Tree]:
+        (x, cut), (state, initial) = inputs, carried
+
+        def restart(fresh: Tensor, old: Tensor) -> Tensor:
+            return mg.where(cut.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
+
+        y, state = cell(x, tree.map(restart, initial, state))
+        return y, (state, initial)
+
+    # The initial state travels as part of the state, since a keyed step may capture nothing new.
+    cuts = _cuts(resets, tree.leaves(x)[0].shape[:2], lengths, reverse)
+    outputs, (state, _) = scan(step, (x, cuts), (state, initial), key=key)
+    return outputs, state
+
+
+def _cuts(resets: ArrayLike, shape: tuple[int, ...], lengths: ArrayLike | None, reverse: bool) -> np.ndarray:
+    """Whether to reset just before computing each step."""
+    cuts = np.asarray(resets)
+    if cuts.shape != shape:
+        raise ValueError(f"resets must have shape {shape}, which is (batch, time), not {cuts.shape}")
+    cuts = cuts.astype(bool)
+    if not reverse:
+        return cuts
+    if lengths is not None:
+        cuts &= np.arange(shape[1]) < mg.check_lengths(lengths, *shape)[:, None]
+    cuts[:, :1] = False
+    return np.roll(cuts, -1, axis=1)
+
+
+def explain(cell: Cell, x: tree.Tree, state: tree.Tree = None) -> str:
+    """The plan for unrolling `cell` on input like `x` (batch, time, ...): what was hoisted out of the
+    recurrence, and what runs at every step."""
+    x, state, _ = prepare(cell, x, state)
+    return mg.explain(cell, x, state)
