@@ -40,7 +40,10 @@ from minigrad.functions.shapes import (
 from minigrad.gradcheck import check_gradients
 from minigrad.gradients import custom_gradient, grad, no_grad, value_and_grad
 from minigrad.loops.effects import SideEffectError
-from minigrad.loops.scan import SlowLoopWarning, check_lengths, scan
+from minigrad.loops.explain import explain
+from minigrad.loops.scan import check_lengths, scan
+from minigrad.loops.stepper import Stepper
+from minigrad.loops.vetting import SlowLoopWarning
 from minigrad.random import rand, randn, seed
 from minigrad.serialize import load, save, write_atomically
 from minigrad.tensors import Tensor, TensorLike, matmul, tensor
@@ -48,6 +51,7 @@ from minigrad.tensors import Tensor, TensorLike, matmul, tensor
 __all__ = [
     "SideEffectError",
     "SlowLoopWarning",
+    "Stepper",
     "Tensor",
     "TensorLike",
     "abs",
@@ -63,6 +67,7 @@ __all__ = [
     "custom_gradient",
     "exp",
     "expand_dims",
+    "explain",
     "flip",
     "float32",
     "float64",

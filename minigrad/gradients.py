@@ -84,14 +84,12 @@ def custom_gradient(f: Callable[..., tuple[Tensor, Callable[[Tensor], Any]]]) ->
 
     @wraps(f)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
-        if mode.tracer is not None:
-            mode.tracer.refuse("calls a function with a custom gradient")
         inputs = [promote(x)[0] for x in args]
         with no_grad():
             y, rule = f(*[x.detach() for x in inputs], **kwargs)
 
-        def backward(gradients: dict[int, Tensor]) -> list[Tensor | None]:
-            given = rule(gradients[0])
+        def backward(arriving: Tensor) -> list[Tensor | None]:
+            given = rule(arriving)
             given = given if isinstance(given, tuple | list) else [given]
             if len(given) != len(inputs):
                 raise ValueError(f"{f.__name__} has {len(inputs)} inputs, but its rule gave {len(given)} gradients")
@@ -103,6 +101,11 @@ def custom_gradient(f: Callable[..., tuple[Tensor, Callable[[Tensor], Any]]]) ->
                     raise ValueError(f"{f.__name__}'s rule gave shape {g.shape} for an input of shape {x.shape}")
             return results
 
-        return with_rule([promote(y)[0].storage], [x.node for x in inputs], backward)[0]
+        (y,) = promote(y)
+        if not mode.recording:
+            return y.detach()
+        if mode.tracer is not None and (traced := mode.tracer.attach_rule(y, inputs, backward)) is not None:
+            return traced
+        return with_rule([y.storage], [x.node for x in inputs], lambda arriving: backward(arriving[0]))[0]
 
     return wrapped

@@ -1,20 +1,21 @@
 """Derives the backward step by running the tape over a traced step, and decides what must be saved for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from minigrad.functions.creation import zeros_like
-from minigrad.gradients import recording
+from minigrad.gradients import recording, with_rule
 from minigrad.loops.graph import Graph, Loop, Term, ancestors
 from minigrad.loops.rows import Spec
-from minigrad.loops.trace import Input, Kind, Line, Structure
+from minigrad.loops.trace import Custom, Input, Kind, Line, Seed, Structure
 from minigrad.ops import elementwise
 from minigrad.ops.base import Op, View
 from minigrad.ops.elementwise import Cast, Uniform
 from minigrad.ops.indexing import Gather
 from minigrad.ops.matmul import MATMUL
 from minigrad.ops.shapes import Assemble, Slice
-from minigrad.tape import Node, backpropagate
+from minigrad.tape import Node, backpropagate, mode
 from minigrad.tensors import Tensor
 
 CHEAP = (elementwise.ADD, elementwise.SUBTRACT, elementwise.MULTIPLY, elementwise.NEGATIVE, elementwise.WHERE)
@@ -78,23 +79,35 @@ class Derivation:
     def _replay(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The step's inputs, outputs and next state, on a fresh tape."""
         inputs = [Tensor(term, Node(term.shape) if on else None) for term, on in zip(self.inputs, self._tracked)]
-        lines, unused = self._structure.lines, iter(inputs)
         values: list[Tensor] = []
-        for line in lines:
+        self._extend(values, len(self._structure.lines), iter(inputs))
+        return inputs, [values[i] for i in self._structure.outputs], [values[i] for i in self._structure.state]
+
+    def _extend(self, values: list[Tensor], stop: int, inputs: Iterator[Tensor]) -> None:
+        """Append the value of each further line, up to `stop`."""
+        lines = self._structure.lines
+        for line in lines[len(values) : stop]:
             if isinstance(line, Input):
-                values.append(next(unused))
-                continue
-            operands, source = [values[i] for i in line.inputs], lines[line.inputs[0]]
-            with recording(line.is_tracked):
-                if line.op is MATMUL and isinstance(source, Line) and _hides_hoistable_work(source, operands):
-                    values.append(_product_by_parts([values[i] for i in source.inputs], *operands[1:]))
-                else:
-                    values.append(line.op(*operands))
-        return (
-            inputs,
-            [values[i] for i in self._structure.outputs],
-            [values[i] for i in self._structure.state],
-        )
+                values.append(next(inputs))
+            elif isinstance(line, Seed):
+                values.append(Tensor(Term(line.spec)))
+            elif isinstance(line, Custom):
+                parents = [values[i].node for i in line.inputs]
+                values += with_rule([values[line.value].storage], parents, partial(self._custom_rule, line, values))
+            else:
+                operands, source = [values[i] for i in line.inputs], lines[line.inputs[0]]
+                with recording(line.is_tracked and mode.recording):
+                    if line.op is MATMUL and isinstance(source, Line) and _hides_hoistable_work(source, operands):
+                        values.append(_product_by_parts([values[i] for i in source.inputs], *operands[1:]))
+                    else:
+                        values.append(line.op(*operands))
+
+    def _custom_rule(self, line: Custom, forward: list[Tensor], arriving: dict[int, Tensor]) -> list[Tensor]:
+        """Run a hand-written rule's lines again, on the real gradient."""
+        later = zip(self._structure.lines[line.seed :], forward[line.seed :])
+        values = [*forward[: line.seed], arriving[0]]
+        self._extend(values, max(line.gradients) + 1, (x for known, x in later if isinstance(known, Input)))
+        return [values[i] for i in line.gradients]
 
 
 def _like(x: Tensor, kind: Kind) -> Term:

@@ -40,7 +40,7 @@ def snapshot(step: Any) -> Snapshot:
     while waiting and len(seen) < MOST_OBJECTS:
         name, owner = waiting.popleft()
         for key, value in _contents(owner):
-            label = key if isinstance(key, str) and key.isidentifier() else name
+            label = key.rpartition(".")[2] if isinstance(key, str) and key else name
             found[id(owner), key] = label, value
             if not isinstance(value, PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
@@ -127,6 +127,6 @@ def _reach(function: FunctionType) -> Iterator[tuple[Any, Any]]:
             value = scope.get(name)
             if not isinstance(value, ModuleType):
                 if value is not None:
-                    yield name if scope is scopes[0] else (id(scope), name), value
+                    yield name if scope is scopes[0] else f"{scope.get('__name__')}.{name}", value
             elif all(vars(value) is not known for known in scopes) and value.__name__ != "minigrad":
                 scopes.append(vars(value))

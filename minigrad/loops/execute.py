@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -79,12 +79,21 @@ class Pass:
 
     def run(self, start: int, stop: int, carried: Sequence[Array], saved: Sequence[Any] = ()) -> list[Array]:
         """Run steps `start` to `stop` from the given carries, and return the new ones."""
+        results = [eager.empty(x.shape, x.dtype) for x in carried]
+        self.bind(start, stop, carried, results, saved)()
+        for term, x in self._partial_sums:
+            self.sums[term] = eager.evaluate(ADD, (self.sums[term], x)) if term in self.sums else x
+        return results
+
+    def bind(
+        self, start: int, stop: int, carried: Sequence[Array], results: Sequence[Array], saved: Sequence[Any] = ()
+    ) -> Callable[[], None]:
+        """A function that runs those steps. It is valid while the arrays live, and until the next `bind`."""
         program, loop, batch = self._program, self._program.loop, self._schedule.batch
         values = self._values | {before: x for (before, _), x in zip(loop.carries, carried)}
-        carried = [eager.empty(x.shape, x.dtype) for x in carried]
         sums = [(term, eager.empty(sized(term.shape, batch), term.dtype)) for term in loop.row_totals]
         arrays = [term.literal or values[term] for term in program.reads]
-        common = list(map(backend.address, [*arrays, *self.outputs, *carried, *(x for _, x in sums)]))
+        common = list(map(backend.address, [*arrays, *self.outputs, *results, *(x for _, x in sums)]))
         packs = [buffer.address for buffer in self._packs]
         wanted_rows = max(FEWEST_BLOCK_ROWS, BLOCK_BYTES // max(program.block.per_row, 1))
 
@@ -96,23 +105,13 @@ class Pass:
             block = backend.Buffer(program.block.nbytes(block_rows))
             totals = [eager.empty(term.shape, term.dtype) for term in loop.totals]
             arenas = [step.address, block.address, saved[i].address if saved else 0]
-            bases = [
-                *arenas,
-                share.tokens + 8 * first,
-                share.order,
-                *common,
-                *map(backend.address, totals),
-                *packs,
-            ]
-            # A share whose rows have all ended runs no steps.
-            steps = max(0, min(stop, share.steps) - start)
+            bases = [*arenas, share.tokens + 8 * first, share.order, *common, *map(backend.address, totals), *packs]
+            steps = max(0, min(stop, share.steps) - start)  # none, if all of the share's rows have ended
             tasks.append(backend.Task(share.starts + 8 * start, steps, share.rows, block_rows, bases))
             scratch += step, block
             sums += zip(loop.totals, totals)
-        program.native.run(tasks)
-        for term, x in sums:
-            self.sums[term] = eager.evaluate(ADD, (self.sums[term], x)) if term in self.sums else x
-        return carried
+        self._scratch, self._partial_sums = scratch, sums
+        return program.native.bind(tasks)
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:

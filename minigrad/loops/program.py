@@ -42,7 +42,7 @@ class StepProgram:
     def __init__(self, loop: Loop, saved: dict[Term, Array]) -> None:
         self.loop = loop
         self.reads: list[Term] = []
-        self._recipes, self._build = hoist(loop), Builder()
+        self.recipes, self._build = hoist(loop), Builder()
         self._enter, self._leave = Builder(), Builder()
         self._read_slots: list[Slot] = []
         self._lasting: list[Slot] = []
@@ -63,7 +63,7 @@ class StepProgram:
 
     def _lower(self, saved: dict[Term, Array], written: list[Slot]) -> list[tuple[bool, Instruction]]:
         """The instructions of a step, each with whether it must run one step at a time."""
-        loop, build, recipes, slots = self.loop, self._build, self._recipes, iter(written)
+        loop, build, recipes, slots = self.loop, self._build, self.recipes, iter(written)
         outputs = list(zip(loop.outputs, slots))
         carries = {before: self._rows_that_last(before, next(slots)) for before, _ in loop.carries}
         for before, carry in carries.items():
@@ -142,7 +142,7 @@ class StepProgram:
 
     def _choose_homes(self, saved: dict[Term, Array], carries: dict[Term, Array]) -> dict[Term, Array]:
         """Where to compute each term: in its saved place, its carry, its part of a concatenation, or anew."""
-        recipes, loop = self._recipes, self.loop
+        recipes, loop = self.recipes, self.loop
         homes = {term: saved[term] for term in loop.saves}
         read_later = {*loop.outputs, *loop.row_totals}
         for term, (stage, op, inputs) in reversed(recipes.items()):
@@ -170,13 +170,13 @@ class StepProgram:
 
     def _summed_in_place(self, sums: dict[Term, Array]) -> dict[Term, Array]:
         """The terms that are never stored, because their op adds them straight into a total."""
-        uses, found = count_uses(self.loop, self._recipes), {}
+        uses, found = count_uses(self.loop, self.recipes), {}
         for term, total in sums.items():
             path = {term: total}
-            _, op, inputs = self._recipes[term]
+            _, op, inputs = self.recipes[term]
             if isinstance(op, Transpose):
                 path[inputs[0]] = total.transposed(op.inverse().axes)
-                op = self._recipes[inputs[0]].op
+                op = self.recipes[inputs[0]].op
             if isinstance(op, Summation) and all(uses[x] == 1 for x in path):
                 found |= path
         return found

@@ -1,31 +1,22 @@
 """`scan`: checks its arguments, traces the step, and picks the step program or the plain loop."""
 
-import traceback
-import warnings
 from collections.abc import Hashable
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad import tree
 from minigrad.arrays import INT64
-from minigrad.loops.effects import SideEffectError, changes, snapshot
 from minigrad.loops.execute import execute
 from minigrad.loops.plain import Step, noise_keys, plain_loop
-from minigrad.loops.trace import Replay, Trace, Tracer, Untraceable, agree
+from minigrad.loops.trace import Replay
+from minigrad.loops.vetting import checked_trace
 from minigrad.random import source
 from minigrad.tape import mode
 from minigrad.tensors import Tensor, tensor
 
 MOST_REMEMBERED = 1024
 _replays: dict[Hashable, Replay] = {}
-_traced_twice: set[int] = set()
-
-
-class SlowLoopWarning(UserWarning):
-    """A step could not become a step program, and runs as a plain Python loop."""
 
 
 def scan(
@@ -53,46 +44,48 @@ def scan(
     """
     if mode.tracer is not None:
         mode.tracer.refuse("runs another loop")
-    given = [x if isinstance(x, Tensor) else tensor(x) for x in tree.leaves((xs, state))]
-    xs, state = nested = tree.unflatten((xs, state), given)
-    batch, time = _check_shapes(tree.leaves(xs), tree.leaves(state))
+    xs, state, batch, time = checked_arguments(xs, state)
     ends = None if lengths is None else check_lengths(lengths, batch, time)
     if eager or not batch or not time or (ends is not None and not ends.any()):
         return plain_loop(step, xs, state, ends, reverse)
 
+    sequences, states = tree.leaves(xs), tree.leaves(state)
     if key is not None:
-        shapes = [
-            (x.shape[2 if i < len(given) - len(tree.leaves(state)) else 1 :], x.dtype) for i, x in enumerate(given)
-        ]
-        key = (
-            key,
-            getattr(step, "__code__", type(step)),
-            mode.recording,
-            mode.inferring,
-            batch,
-            tree.structure(nested),
-            *shapes,
-        )
+        shapes = [(x.shape[2:], x.dtype) for x in sequences] + [(x.shape, x.dtype) for x in states]
+        context = mode.recording, mode.inferring, batch, tree.structure((xs, state))
+        key = (key, getattr(step, "__code__", type(step)), *context, *shapes)
     replay = _replays.get(key)
-    trace = (replay and replay()) or _trace(step, xs, state, batch, key)
+    trace = replay and replay()
     if trace is None:
-        return plain_loop(step, xs, state, ends, reverse)
+        if (traced := checked_trace(step, xs, state, batch)) is None:
+            return plain_loop(step, xs, state, ends, reverse)
+        tracer, trace = traced
+        if key is not None and not tracer.has_read_values:
+            if len(_replays) >= MOST_REMEMBERED:
+                _replays.clear()
+            _replays[key] = Replay(tracer, trace)
 
-    first_key = source.key() if any(isinstance(x, bool) for x in trace.captured) else 0
-    for x in trace.captured:
-        given.append(noise_keys(first_key, batch, None if x else np.arange(time)[None]) if isinstance(x, bool) else x)
-    return tree.unflatten((trace.output_tree, state), execute(trace.structure, given, ends, reverse, checkpoint))
+    first_key = source.key() if trace.is_random else 0
+    captured = [
+        noise_keys(first_key, batch, None if x else np.arange(time)[None]) if isinstance(x, bool) else x
+        for x in trace.captured
+    ]
+    results = execute(trace.structure, [*sequences, *states, *captured], ends, reverse, checkpoint)
+    return tree.unflatten((trace.output_tree, state), results)
 
 
-def _check_shapes(sequences: list[Tensor], state: list[Tensor]) -> tuple[int, int]:
+def checked_arguments(xs: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree.Tree, int, int]:
+    """The sequences and the state as tensors, then the batch size and the length."""
+    xs, state = tree.map(lambda x: x if isinstance(x, Tensor) else tensor(x), (xs, state))
+    sequences = tree.leaves(xs)
     if not sequences or any(x.ndim < 2 or x.shape[:2] != sequences[0].shape[:2] for x in sequences):
         shapes = [x.shape for x in sequences]
         raise ValueError(f"sequences must be (batch, time, ...) with one batch and time, but have shapes {shapes}")
     batch, time = sequences[0].shape[:2]
-    for x in state:
+    for x in tree.leaves(state):
         if x.shape[:1] != (batch,):
             raise ValueError(f"the state has shape {x.shape}, but the input {sequences[0].shape} has batch {batch}")
-    return batch, time
+    return xs, state, batch, time
 
 
 def check_lengths(lengths: ArrayLike, batch: int, time: int) -> np.ndarray:
@@ -109,46 +102,3 @@ def check_lengths(lengths: ArrayLike, batch: int, time: int) -> np.ndarray:
         row = bad.argmax()
         raise ValueError(f"lengths[{row}] is {values[row]}, but must be a whole number from 0 to {time}")
     return values.astype(INT64, copy=False)
-
-
-def _trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int, key: Hashable) -> Trace | None:
-    """The step's trace, or None, after a warning, if it needs the plain loop."""
-
-    def attempt() -> tuple[Tracer, Any, list[str]]:
-        tracer, before = Tracer(batch), snapshot(step)
-        try:
-            result: Any = tracer.run(step, xs, state)
-        except Untraceable as refusal:
-            result = _locate(refusal, step)
-        return tracer, result, changes(before, snapshot(step))
-
-    tracer, trace, changed = attempt()
-    if changed or (isinstance(trace, Trace) and hash(trace.structure) not in _traced_twice):
-        # A change that does not recur is a cache being filled, or another thread's doing.
-        _, again, changed_again = attempt()
-        if recurring := [name for name in changed if name in changed_again]:
-            raise SideEffectError(f"changes {recurring[0]!r}")
-        if type(trace) is not type(again) or (isinstance(trace, Trace) and not agree(trace, again)):
-            raise SideEffectError(f"changes {changed[0]!r}" if changed else "did different things when traced twice")
-    if not isinstance(trace, Trace):
-        warnings.warn_explicit(*trace)
-        return None
-    if max(len(_replays), len(_traced_twice)) >= MOST_REMEMBERED:
-        _replays.clear()
-        _traced_twice.clear()
-    _traced_twice.add(hash(trace.structure))
-    if key is not None and not tracer.has_read_values:
-        _replays[key] = Replay(tracer, trace)
-    return trace
-
-
-def _locate(refusal: Untraceable, step: Step) -> tuple[Any, ...]:
-    """The arguments of a warning at the innermost line of the user's own code."""
-    package = str(Path(__file__).parents[1])
-    frames = list(traceback.walk_tb(refusal.__traceback__))
-    own = [(frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith(package + "/")]
-    frame, line = (own or frames)[-1]
-    path = frame.f_code.co_filename
-    message = f"this step runs as a slow Python loop, because it {refusal} at {path}:{line}. eager=True silences this"
-    registry = frame.f_globals.setdefault("__warningregistry__", {})
-    return message, SlowLoopWarning, path, line, frame.f_globals.get("__name__"), registry

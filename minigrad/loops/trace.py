@@ -43,10 +43,25 @@ class Line(NamedTuple):
     is_tracked: bool
 
 
+class Seed(NamedTuple):
+    """The gradient that a hand-written rule receives. The rule's own lines follow it."""
+
+    spec: Spec
+
+
+class Custom(NamedTuple):
+    """The value of line `value`, whose gradient reaches `inputs` by the rule that starts at line `seed`."""
+
+    value: int
+    seed: int
+    inputs: tuple[int, ...]
+    gradients: tuple[int, ...]
+
+
 class Structure(NamedTuple):
     """All that a plan depends on. It holds no values, and no batch size or length."""
 
-    lines: tuple[Input | Line, ...]
+    lines: tuple[Input | Line | Seed | Custom, ...]
     outputs: tuple[int, ...]
     state: tuple[int, ...]
 
@@ -78,6 +93,10 @@ class Trace(NamedTuple):
     captured: list[Tensor | bool]
     """Tensors, or for random keys, whether they are per sequence."""
 
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(x, bool) for x in self.captured)
+
 
 class Tracer:
     """Takes the ops of a step. Those that involve no traced tensor run at once: they are the same at every
@@ -85,7 +104,7 @@ class Tracer:
 
     def __init__(self, batch: int) -> None:
         self.batch, self.identity = batch, object()
-        self.lines: list[Input | Line] = []
+        self.lines: list[Input | Line | Seed | Custom] = []
         self.captured: list[Tensor | bool] = []
         self.invariants: dict[Tensor, tuple[Op, Sequence[Tensor], bool]] = {}
         self.has_read_values = False
@@ -117,6 +136,28 @@ class Tracer:
     def detach(self, x: Tensor) -> Tensor:
         with recording(False):
             return self.apply(Reshape(x.shape), [x])
+
+    def attach_rule(
+        self, y: Tensor, inputs: Sequence[Tensor], rule: Callable[[Tensor], Sequence[Tensor | None]]
+    ) -> Tensor | None:
+        """`y` with a hand-written gradient rule, which is traced now; or None if `y` is not traced."""
+        if type(y.storage) is not Symbol:
+            self.has_read_values = True  # a replay would not know the rule
+            return None
+        seed, spec = len(self.lines), y.storage.spec
+        self.lines.append(Seed(spec))
+        with recording(False):
+            gradients = rule(Tensor(Symbol(self.identity, seed, spec, y.shape)))
+        lines = []
+        for x, g in zip(inputs, gradients):
+            if g is not None:
+                if type(g.storage) is not Symbol:
+                    self.refuse("has a custom gradient that does not depend on the step")
+                is_per_row = x.ndim == g.ndim and x.shape[0] != 1
+                shape = (g.storage.spec.shape[0], *x.shape[1:]) if is_per_row else x.shape
+                lines.append((self._line_of(x, Spec(shape, x.dtype)), g.storage.line))
+        self.lines.append(Custom(y.storage.line, seed, tuple(x for x, _ in lines), tuple(g for _, g in lines)))
+        return Tensor(Symbol(self.identity, len(self.lines) - 1, spec, y.shape))
 
     def read(self, x: Tensor) -> None:
         if type(x.storage) is Symbol and x.storage.tracer is self.identity:
@@ -183,6 +224,10 @@ class Replay:
 
         self._captured = [x if isinstance(x, bool) else number(x) for x in trace.captured]
         del number  # it refers to itself, and through `tracer` to the parameters
+
+    def sources(self) -> list[Tensor]:
+        """The tensors that the step captured, before any op on them."""
+        return [source() for op, source, _ in self._steps if op is None]
 
     def __call__(self) -> Trace | None:
         """The trace, or None if a captured parameter is gone or has another dtype."""

@@ -46,6 +46,13 @@ class Module:
     and dicts of them."""
 
     _training = True
+    rewirings = 0
+    """How often any module has been given a parameter or a module. A cheap way to notice that one was replaced."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, Parameter | Module | list | tuple | dict):
+            Module.rewirings += 1
 
     @property
     def training(self) -> bool:

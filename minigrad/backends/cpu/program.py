@@ -3,10 +3,10 @@
 import ctypes
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from minigrad.arrays import ROWS, rows_axis
 from minigrad.backends.cpu import runner
@@ -71,10 +71,9 @@ class _Table:
         self._is_large = any(math.prod(i.dims) >= 2 * _split(i)[2] for i in instructions)
 
 
-def _raise_if_reported(report: array) -> None:
-    failed, index, count = report
-    if failed:
-        raise IndexError(f"index {index} is out of range: it must be at least 0 and below {count}")
+def _raise_reported(report: array) -> NoReturn:
+    report[0], index, count = 0, *report[1:]
+    raise IndexError(f"index {index} is out of range: it must be at least 0 and below {count}")
 
 
 class Program(_Table):
@@ -89,7 +88,8 @@ class Program(_Table):
         if self._checks:
             report = array("q", (0, 0, 0))
             self._launch(self._pack(self._address, pool.board, threads, report.buffer_info()[0], *bases))
-            _raise_if_reported(report)
+            if report[0]:
+                _raise_reported(report)
         else:
             self._launch(self._pack(self._address, pool.board, threads, 0, *bases))
 
@@ -112,13 +112,20 @@ class LoopProgram(_Table):
         super().__init__(groups, native(runner.run_task))
         self._backward = backward
 
-    def run(self, tasks: Sequence[Task]) -> None:
-        """Run tasks side by side. A lone task shares its large instructions among the threads instead."""
+    def bind(self, tasks: Sequence[Task]) -> Callable[[], None]:
+        """A function that runs the tasks side by side. A lone task shares its large instructions among the threads
+        instead."""
         threads, report = pool.ready(), array("q", (0, 0, 0))
         shared = [self._address, pool.board, threads if len(tasks) == 1 else 1, report.buffer_info()[0]]
         shared += [len(tasks), runner.BASES + len(tasks[0].bases)]
-        jobs = []
+        words = []
         for starts, steps, sequences, block_rows, bases in tasks:
-            jobs += [*shared, starts, steps, self._backward, sequences, block_rows, *bases]
-        self._launch(array("q", jobs).tobytes())
-        _raise_if_reported(report)
+            words += [*shared, starts, steps, self._backward, sequences, block_rows, *bases]
+        jobs = array("q", words).tobytes()
+
+        def run() -> None:
+            self._launch(jobs)
+            if report[0]:
+                _raise_reported(report)
+
+        return run

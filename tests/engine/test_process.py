@@ -1,0 +1,85 @@
+"""Threads, forks and the compile cache."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+import rnn
+from tests.helpers import ROOT, assert_close, normal, python
+
+ADD = "import minigrad as mg; print((mg.tensor(2.0) + 3).item())"
+
+
+def test_threads_share_a_model_while_another_trains():
+    shared, x = rnn.LSTM(32, 64), normal(16, 20, 32)
+    wanted = shared(x)[0].numpy()
+
+    def infer():
+        with mg.no_grad():
+            return [shared(x)[0] for _ in range(20)]
+
+    def train():
+        own = rnn.GRU(32, 64)
+        for _ in range(20):
+            own(x)[0].sum().backward()
+        return own.weight_hh_l0.grad
+
+    with ThreadPoolExecutor(9) as pool:
+        trained, inferred = pool.submit(train), [pool.submit(infer) for _ in range(8)]
+    assert np.isfinite(trained.result().numpy()).all()
+    for y in (y for job in inferred for y in job.result()):
+        assert not y.requires_grad
+        assert_close(y, wanted)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_kernels():
+    script = """
+import os, minigrad as mg
+mg.set_num_threads(2)
+x = mg.ones((300, 300)) * 1
+work = lambda: (x @ x)[0, 0].item()
+work()
+if not os.fork():
+    os._exit(work() != 300)
+print(os.wait()[1], work())
+"""
+    assert python("-c", script).stdout == "0 300.0\n"
+
+
+def test_the_cache_is_lazy_and_survives_damage_edits_and_having_no_folder(tmp_path):
+    shutil.copytree(ROOT / "minigrad", tmp_path / "minigrad", ignore=shutil.ignore_patterns("__pycache__"))
+    cache = tmp_path / "cache"
+
+    def run(script=ADD, **env):
+        result = python("-c", script, cwd=tmp_path, env={"NUMBA_CACHE_DIR": str(cache), **env})
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    run("import minigrad")
+    assert not cache.exists()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, [ADD, ADD])) == ["5.0", "5.0"]
+    assert "data loaded" in (log := run(NUMBA_DEBUG_CACHE="1")) and "saved" not in log
+    for path in cache.rglob("*.nb?"):
+        path.write_bytes(b"")
+    assert run() == "5.0"
+
+    formulas = tmp_path / "minigrad/backends/formulas.py"
+    formulas.write_text(formulas.read_text().replace("lambda a, b: a + b", "lambda a, b: a + b + b"))
+    assert run() == "8.0"
+
+    # A file in the place of each folder blocks it even for root.
+    shutil.rmtree(tmp_path / "minigrad/backends/cpu/__pycache__", ignore_errors=True)
+    blocked = tmp_path / "minigrad/backends/cpu/__pycache__"
+    blocked.touch()
+    assert run(NUMBA_CACHE_DIR=str(blocked), XDG_CACHE_HOME=str(blocked), HOME=str(blocked)) == "8.0"
+
+
+def test_a_bad_thread_count_is_refused():
+    with pytest.raises(ValueError, match="between 1 and"):
+        mg.set_num_threads(0)
