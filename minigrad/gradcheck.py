@@ -25,7 +25,8 @@ def check_gradients(
     """
     rng = np.random.default_rng(0)
     leaves = [_checked_copy(x) for x in tree.leaves(args)]
-    args, checked = tree.unflatten(args, leaves), {}
+    args = tree.unflatten(args, leaves)
+    checked: dict[str, Parameter] = {}
     for i, x in enumerate(leaves):
         if isinstance(x, Module):
             checked |= {f"{name} of input {i}": p for name, p in x.named_parameters() if p.requires_grad}

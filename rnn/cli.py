@@ -89,10 +89,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--teacher-forcing", type=float, metavar="P", help="how often the decoder sees the true token (default: 1)")
     add = command.add_argument_group("model").add_argument
     add("--cell", choices=LAYERS, help="default: lstm")
-    add("--attention", choices=ATTENTIONS, help="default: general")
+    add("--attention", choices=ATTENTIONS, help="default: dot")
     add("--layers", type=int, metavar="N", help="default: 1")
     add("--hidden-size", type=int, metavar="N", help="of the decoder, and of both encoder directions (default: 256)")
-    add("--embedding-size", type=int, metavar="N", help="default: 64")
+    add("--embedding-size", type=int, metavar="N", help="default: 32")
     add("--feature-size", type=int, metavar="N", help="of the vector that attention yields (default: 128)")
     add("--input-feeding", action="store_true", help="feed that vector to the decoder's next step")
     add("--tie-embeddings", action="store_true", help="share the target embeddings with the output layer")

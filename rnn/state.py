@@ -38,7 +38,7 @@ class LayerState:
 
     def _stacked(self, name: str) -> Tensor:
         cells = [s for pair in zip(self.forward, self.backward) for s in pair] if self.backward else self.forward
-        parts = [getattr(s, name, None) if isinstance(s, tuple) or name == "c" else s for s in cells]
+        parts: list[Any] = [getattr(s, name, None) if isinstance(s, tuple) or name == "c" else s for s in cells]
         if any(part is None for part in parts):
             raise AttributeError(f"these cells' states have no {name}; use .forward and .backward")
         return mg.stack(parts)

@@ -27,6 +27,7 @@ class Stream:
         """Start again from `state`, by default the initial one. The batch size may change."""
         self._start = (state,) if self._is_cell else self._layer.checked_state(state).forward
         self._stepper: Any = None
+        self._parameters: list[mg.nn.Parameter] = []
         self._rewirings = -1
 
     def _states(self) -> tuple[tree.Tree, ...]:

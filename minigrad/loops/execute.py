@@ -97,7 +97,8 @@ class Pass:
         packs = [buffer.address for buffer in self._packs]
         wanted_rows = max(FEWEST_BLOCK_ROWS, BLOCK_BYTES // max(program.block.per_row, 1))
 
-        tasks, scratch = [], []
+        tasks = []
+        scratch: list[Any] = []
         for i, share in enumerate(self._schedule.shares):
             first, last = int(share.counts[start]), int(share.counts[stop])
             block_rows = max(share.rows, min(wanted_rows, last - first))
@@ -138,9 +139,9 @@ class Run:
         saves = is_tracked and not self._checkpoint
         loop = Pass(self._plan.forward(True, saves), self._schedule, self._values)
         state = [self._values[before] for before, _ in self._plan.step.carries]
-        for segment in self._segments:
-            self._kept.append(self._room_to_save(*segment) if saves else state)
-            state = loop.run(*segment, state, self._kept[-1] if saves else ())
+        for start, stop in self._segments:
+            self._kept.append(self._room_to_save(start, stop) if saves else state)
+            state = loop.run(start, stop, state, self._kept[-1] if saves else ())
         return [*loop.outputs, *state]
 
     def backward(self, given: dict[int, Tensor]) -> list[Tensor | None]:
@@ -156,12 +157,12 @@ class Run:
         ]
         loop = Pass(program, order, values)
         again = Pass(self._plan.forward(False, True), order, values) if self._checkpoint else None
-        for segment in reversed(self._segments):
+        for start, stop in reversed(self._segments):
             saved = self._kept.pop()
             if again:
-                state, saved = saved, self._room_to_save(*segment)
-                again.run(*segment, state, saved)
-            carried = loop.run(*segment, carried, saved)
+                state, saved = saved, self._room_to_save(start, stop)
+                again.run(start, stop, state, saved)
+            carried = loop.run(start, stop, carried, saved)
 
         values |= loop.sums
         for term in epilogue:
@@ -169,7 +170,7 @@ class Run:
         values.update(zip([before for before, _ in program.loop.carries], carried))
         sequences = dict(zip(program.loop.outputs, loop.outputs))
         return [
-            g and Tensor((sequences if x.kind is Kind.SEQUENCE else values)[g])
+            None if g is None else Tensor((sequences if x.kind is Kind.SEQUENCE else values)[g])
             for x, g in zip(step.inputs, backward.gradients)
         ]
 

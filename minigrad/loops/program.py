@@ -170,7 +170,8 @@ class StepProgram:
 
     def _summed_in_place(self, sums: dict[Term, Array]) -> dict[Term, Array]:
         """The terms that are never stored, because their op adds them straight into a total."""
-        uses, found = count_uses(self.loop, self.recipes), {}
+        uses = count_uses(self.loop, self.recipes)
+        found: dict[Term, Array] = {}
         for term, total in sums.items():
             path = {term: total}
             _, op, inputs = self.recipes[term]

@@ -1,6 +1,7 @@
 """`scan`: checks its arguments, traces the step, and picks the step program or the plain loop."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,7 +29,7 @@ def scan(
     reverse: bool = False,
     checkpoint: bool = False,
     eager: bool = False,
-    key: Hashable = None,
+    key: Any = None,
 ) -> tuple[tree.Tree, tree.Tree]:
     """Run `step(x, state) -> (y, state)` along time, and return `(ys, final_state)`.
 
@@ -55,7 +56,7 @@ def scan(
         context = mode.recording, mode.inferring, batch, tree.structure((xs, state))
         key = (key, getattr(step, "__code__", type(step)), *context, *shapes)
     replay = _replays.get(key)
-    trace = replay and replay()
+    trace = replay() if replay else None
     if trace is None:
         if (traced := checked_trace(step, xs, state, batch)) is None:
             return plain_loop(step, xs, state, ends, reverse)

@@ -39,7 +39,7 @@ class Stepper:
             return
         tracer, trace = traced
         self._watched = [(x, x.storage) for x in Replay(tracer, trace).sources() if type(x) is not Tensor]
-        given = [*tree.leaves((self._xs, self._state)), *trace.captured]
+        given: list[Any] = [*tree.leaves((self._xs, self._state)), *trace.captured]
         plan = plan_for(trace.structure, (False,) * len(given))
         values = {term: eager.contiguous(x.storage) for term, x in zip(plan.step.inputs, given)}
         order = schedule(None, self._batch, 1, False, plan.threads(self._batch, 1))

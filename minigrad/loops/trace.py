@@ -109,6 +109,7 @@ class Tracer:
         self.invariants: dict[Tensor, tuple[Op, Sequence[Tensor], bool]] = {}
         self.has_read_values = False
         self._known: dict[tuple[int, Spec], int] = {}
+        self._computed: dict[tuple[Any, ...], Tensor] = {}
 
     def run(self, step: Step, xs: tree.Tree, state: tree.Tree) -> Trace:
         x = tree.map(lambda t: self._input(Kind.SEQUENCE, Spec((ROWS, *t.shape[2:]), t.dtype)), xs)
@@ -125,9 +126,11 @@ class Tracer:
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> Tensor:
         values = [x.storage for x in inputs]
         if not any(type(x) is Symbol for x in values):
-            result = record(op, eager.evaluate(op, values), values, inputs)
-            self.invariants[result] = op, inputs, mode.recording
-            return result
+            key = (op, mode.recording, *map(_identity, inputs))
+            if key not in self._computed:
+                self._computed[key] = record(op, eager.evaluate(op, values), values, inputs)
+                self.invariants[self._computed[key]] = op, inputs, mode.recording
+            return self._computed[key]
         specs = tuple(x.spec if type(x) is Symbol else Spec(x.shape, x.dtype) for x in values)
         general, readings, spec, shape = over_rows(op, specs, self.batch) or self.refuse("mixes rows of the batch")
         self.lines.append(Line(general, tuple(map(self._line_of, inputs, readings)), mode.recording))
@@ -178,7 +181,7 @@ class Tracer:
     def _line_of(self, x: Tensor, spec: Spec) -> int:
         if type(x.storage) is Symbol:
             return x.storage.line if x.storage.tracer is self.identity else x.storage.layout
-        if (id(x), spec) not in self._known:
+        if (_identity(x), spec) not in self._known:
             op, inputs, is_tracked = self.invariants.get(x, (None, (), False))
             if isinstance(op, Transpose) and op.swaps_last and max(spec.shape[-2:]) < ROWS:
                 # Capturing `w` rather than `w.T` lets the program read it, and write its gradient, as it lies.
@@ -187,14 +190,19 @@ class Tracer:
             else:
                 self.captured.append(x)
                 self.lines.append(Input(Kind.SHARED if rows_axis(spec.shape) is None else Kind.PER_ROW, spec))
-            self._known[id(x), spec] = len(self.lines) - 1
-        return self._known[id(x), spec]
+            self._known[_identity(x), spec] = len(self.lines) - 1
+        return self._known[_identity(x), spec]
 
     def _result(self, y: Tensor) -> int:
         spec = Spec((ROWS, *y.shape[1:]), y.dtype)
         if type(y.storage) is Symbol and y.storage.spec != spec:
             self.refuse("returns a tensor whose first axis is not the batch")
         return self._line_of(y, spec)
+
+
+def _identity(x: Tensor) -> int:
+    """Equal for one tensor, and for constants with one storage, such as a number that is used twice."""
+    return id(x.storage if type(x) is Tensor and x.node is None else x)
 
 
 def agree(first: Trace, second: Trace) -> bool:
@@ -210,20 +218,18 @@ class Replay:
         self._trace = trace._replace(captured=[])
         self._steps: list[tuple[Any, ...]] = []
         numbers: dict[Tensor, int] = {}
+        self._captured = [x if isinstance(x, bool) else self._number(x, tracer, numbers) for x in trace.captured]
 
-        def number(x: Tensor) -> int:
-            if x not in numbers:
-                if x in tracer.invariants:
-                    op, inputs, is_tracked = tracer.invariants[x]
-                    self._steps.append((op, list(map(number, inputs)), is_tracked))
-                else:
-                    source: Callable[[], Any] = (lambda: x) if type(x) is Tensor else weakref.ref(x)
-                    self._steps.append((None, source, (x.shape, x.dtype)))
-                numbers[x] = len(self._steps) - 1
-            return numbers[x]
-
-        self._captured = [x if isinstance(x, bool) else number(x) for x in trace.captured]
-        del number  # it refers to itself, and through `tracer` to the parameters
+    def _number(self, x: Tensor, tracer: Tracer, numbers: dict[Tensor, int]) -> int:
+        """The index of the step that gives `x`, which is added if need be."""
+        if x not in numbers:
+            if x in tracer.invariants:
+                op, inputs, is_tracked = tracer.invariants[x]
+                self._steps.append((op, [self._number(y, tracer, numbers) for y in inputs], is_tracked))
+            else:
+                self._steps.append((None, (lambda: x) if type(x) is Tensor else weakref.ref(x), (x.shape, x.dtype)))
+            numbers[x] = len(self._steps) - 1
+        return numbers[x]
 
     def sources(self) -> list[Tensor]:
         """The tensors that the step captured, before any op on them."""

@@ -96,10 +96,10 @@ POWER = Elementwise(
 )
 ABS = Elementwise("abs", lambda g, y, x: WHERE(x < 0, -g, _only(x > 0, g)))
 EXP = Elementwise("exp", lambda g, y, x: g * y)
-LOG = Elementwise("log", lambda g, y, x: g / x)
+LOG: Op = Elementwise("log", lambda g, y, x: g / x)
 SQRT = Elementwise("sqrt", lambda g, y, x: g / (y + y))
 SIN = Elementwise("sin", lambda g, y, x: g * COS(x))
-COS = Elementwise("cos", lambda g, y, x: -g * SIN(x))
+COS: Op = Elementwise("cos", lambda g, y, x: -g * SIN(x))
 TANH = Elementwise("tanh", lambda g, y, x: TANH_GRADIENT(g, y))
 SIGMOID = Elementwise("sigmoid", lambda g, y, x: SIGMOID_GRADIENT(g, y))
 RELU = Elementwise("relu", lambda g, y, x: RELU_GRADIENT(g, y))
@@ -110,8 +110,10 @@ MAXIMUM = Elementwise(
 MINIMUM = Elementwise(
     "minimum", lambda g, y, a, b: _share(g, a < b, a == b), lambda g, y, a, b: _share(g, b < a, a == b)
 )
-WHERE = Elementwise("where", None, lambda g, y, c, a, b: _only(c, g), lambda g, y, c, a, b: WHERE(c, g.constant(0), g))
-DROPOUT = Elementwise("dropout", lambda g, y, x, noise, rate: DROPOUT(g, noise, rate), None, None)
+WHERE: Op = Elementwise(
+    "where", None, lambda g, y, c, a, b: _only(c, g), lambda g, y, c, a, b: WHERE(c, g.constant(0), g)
+)
+DROPOUT: Op = Elementwise("dropout", lambda g, y, x, noise, rate: DROPOUT(g, noise, rate), None, None)
 
 LESS = Elementwise("less", is_test=True)
 LESS_EQUAL = Elementwise("less_equal", is_test=True)
@@ -121,7 +123,7 @@ AND = Elementwise("and", is_test=True)
 OR = Elementwise("or", is_test=True)
 
 # These appear only in gradients and in finished plans, so they need no rules.
-TANH_GRADIENT = Elementwise("tanh_gradient")
-SIGMOID_GRADIENT = Elementwise("sigmoid_gradient")
-RELU_GRADIENT = Elementwise("relu_gradient")
+TANH_GRADIENT: Op = Elementwise("tanh_gradient")
+SIGMOID_GRADIENT: Op = Elementwise("sigmoid_gradient")
+RELU_GRADIENT: Op = Elementwise("relu_gradient")
 MULTIPLY_ADD = Elementwise("multiply_add")

@@ -36,10 +36,10 @@ class Architecture:
     """A bidirectional encoder with `hidden_size / 2` units each way, and a decoder with `hidden_size`."""
 
     cell: str = "lstm"
-    embedding_size: int = 64
+    embedding_size: int = 32
     hidden_size: int = 256
     layers: int = 1
-    attention: str = "general"
+    attention: str = "dot"
     feature_size: int = 128
     input_feeding: bool = False
     tie_embeddings: bool = False

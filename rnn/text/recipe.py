@@ -1,6 +1,7 @@
 """Trains a `TextModel` from pairs, with settings that suit the amount of data."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,22 +22,30 @@ MAX_VOCABULARY, MAX_BATCH_TOKENS = 50_000, 16384
 class Settings:
     epochs: int
     batch_size: int
-    lr: float
     dropout: float
-    weight_decay: float = 0.01
-    label_smoothing: float = 0.05
+    lr: float = 8e-3
+    weight_decay: float = 0.1
+    label_smoothing: float = 0.1
     teacher_forcing: float = 1.0
+
+    def __post_init__(self) -> None:
+        mg.nn.check_sizes(epochs=self.epochs, batch_size=self.batch_size)
+        if not (0 <= self.dropout < 1 and 0 < self.lr < math.inf and 0 <= self.teacher_forcing <= 1):
+            raise ValueError(
+                "dropout must be at least 0 and below 1, lr above 0, and teacher_forcing from 0 to 1, "
+                f"but they are {self.dropout}, {self.lr} and {self.teacher_forcing}"
+            )
 
 
 def default_settings(pairs: int) -> Settings:
     """Less data needs more passes, smaller batches and more dropout."""
     if pairs >= 60_000:
-        return Settings(epochs=5, batch_size=128, lr=5e-3, dropout=0.0)
+        return Settings(epochs=5, batch_size=128, dropout=0.0)
     if pairs >= 15_000:
-        return Settings(epochs=12, batch_size=64, lr=4e-3, dropout=0.2)
+        return Settings(epochs=12, batch_size=64, dropout=0.2)
     if pairs >= 4_000:
-        return Settings(epochs=20, batch_size=64, lr=4e-3, dropout=0.3)
-    return Settings(epochs=40, batch_size=32, lr=4e-3, dropout=0.4)
+        return Settings(epochs=20, batch_size=64, dropout=0.3)
+    return Settings(epochs=40, batch_size=32, dropout=0.4)
 
 
 def _side(name: str, tokenizer: str | None, texts: Sequence[str], unseen: Sequence[str]) -> Side:

@@ -87,7 +87,7 @@ def test_gather_and_scatter():
 
 def test_random_numbers_are_uniform_and_independent():
     a, b, z = mg.rand((400, 501)).numpy(), mg.rand((400, 501)).numpy(), mg.randn(200_000).numpy()
-    assert 0 <= a.min() and a.max() < 1
+    assert a.min() >= 0 and a.max() < 1
     assert np.histogram(a, 10, (0, 1))[0] == pytest.approx(a.size / 10, rel=0.03)
     for x, y in (a, b), (a[1:], a[:-1]), (a[:, 1:], a[:, :-1]):
         assert abs(np.corrcoef(x.ravel(), y.ravel())[0, 1]) < 0.01

@@ -65,4 +65,4 @@ def native(function: Callable[[int, int], None], name: str = "") -> int:
         dispatcher._cache = _Cache(named)
     dispatcher.compile(SIGNATURE)
     _loaded.append(dispatcher)
-    return types.CompileResultWAP(dispatcher.overloads[SIGNATURE.args]).address
+    return types.CompileResultWAP(dispatcher.overloads[SIGNATURE.args]).__wrapper_address__()

@@ -8,17 +8,20 @@ import numpy as np
 from minigrad.arrays import Array
 
 CACHE_LINE, PAGE = 64, 4096
+FINELY_SIZED = 16 << 20
 IDLE_BYTES_PER_SIZE = 256 << 20
 IDLE_BLOCKS_PER_SIZE = 256
-IDLE_BYTES_BEFORE_GROWING = 64 << 20
+IDLE_BYTES_BEFORE_GROWING = 128 << 20
 
 _idle: dict[int, list[tuple[np.ndarray, int]]] = {}
 
 
 @lru_cache(maxsize=4096)
 def _size_class(nbytes: int) -> tuple[int, list[tuple[np.ndarray, int]], int]:
-    """The rounded size (at most an eighth more), its idle blocks, and how many of them to keep."""
-    step = max(CACHE_LINE, 1 << max(nbytes.bit_length() - 4, 0))
+    """The rounded size, its idle blocks, and how many of them to keep. Few sizes mean that the same, cached, blocks
+    come back often. Large ones are rounded up by at most an eighth."""
+    bits = max(nbytes - 1, CACHE_LINE - 1).bit_length()
+    step = 1 << (bits if nbytes <= FINELY_SIZED else bits - 4)
     size = max(-(-nbytes // step), 1) * step
     return size, _idle.setdefault(size, []), min(IDLE_BLOCKS_PER_SIZE, IDLE_BYTES_PER_SIZE // size)
 

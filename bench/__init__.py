@@ -1,0 +1,1 @@
+"""Benchmarks beside PyTorch, JAX and NumPy. Run `python -m bench --help`."""

@@ -1,0 +1,5 @@
+"""Each library's way to run each kind of case.
+
+A function takes a case and returns {label: run}, where `run()` does the work once and returns arrays that every
+library must agree on. Training computes the gradients of the weights and of the input.
+"""

@@ -1,0 +1,109 @@
+from functools import cache, partial
+from itertools import cycle
+from types import SimpleNamespace
+
+import minigrad as mg
+import rnn
+from bench import cases
+from bench.equations import CELLS, STOCK
+
+
+@cache
+def _plain_norm(size):
+    return mg.nn.LayerNorm(size, elementwise_affine=False)
+
+
+FUNCTIONS = SimpleNamespace(
+    **{name: getattr(mg, name) for name in ("tanh", "sigmoid", "exp", "maximum")},
+    split=partial(mg.split, axis=-1),
+    layer_norm=lambda x, gain: _plain_norm(gain.shape)(x) * gain,
+)
+
+
+class UserCell(rnn.Cell):
+    def __init__(self, equations, weights, size):
+        self.equations, self.size = equations, size
+        self.weights = {name: mg.nn.Parameter(value) for name, value in weights.items()}
+
+    def initial_state(self, batch_size):
+        return (mg.zeros((batch_size, self.size)),) * self.equations.states
+
+    def forward(self, x, state):
+        projected = self.equations.project(FUNCTIONS, self.weights, x)
+        state = self.equations.step(FUNCTIONS, self.weights, projected, *state)
+        return state[0], state
+
+
+def _stock(name, weights, size):
+    layer = getattr(rnn, name)(size, size)
+    layer.load_state_dict({f"{key}_l0": value for key, value in weights.items()})
+    return layer
+
+
+def _as_after_an_update(tracked):
+    """No gradients, and no packed copies of the weights."""
+    for x in tracked:
+        x.grad = None
+        if isinstance(x, mg.nn.Parameter):
+            x.adopt(x.storage)
+
+
+def _training(case, layer, weight):
+    x, g, orders = cases.sequences(case)
+    x, g, orders = mg.tensor(x, requires_grad=True), mg.tensor(g), cycle(orders)
+    tracked = [x, *layer.parameters()]
+
+    def run():
+        _as_after_an_update(tracked)
+        layer(x, lengths=next(orders))[0].backward(g)
+        return x.grad, weight.grad
+
+    return run
+
+
+def train(case):
+    weights, size, runs = cases.weights(case), case.shape[2], {}
+    if case.name not in STOCK:
+        cell = UserCell(CELLS[case.name], weights, size)
+        runs["ours"] = _training(case, rnn.Recurrent(cell), cell.weights["weight_hh"])
+    if (name := case.name.removeprefix("user ")) in STOCK:
+        layer = _stock(name, weights, size)
+        runs["ours, stock" if runs else "ours"] = _training(case, layer, layer.weight_hh_l0)
+    return runs
+
+
+def infer(case):
+    layer, x = _stock(case.name, cases.weights(case), case.shape[2]), mg.tensor(cases.sequences(case)[0])
+    return {"ours": mg.no_grad()(lambda: layer(x)[:1])}
+
+
+def stream(case):
+    step, x = rnn.Stream(_stock("LSTM", cases.weights(case, "LSTM"), case.shape[2])), cases.normal(*case.shape[1:])
+    return {"ours": lambda: (step(x),)}
+
+
+def decoder(case):
+    size, (tokens, memory, g) = case.shape[2], cases.decoder_data(case)
+    embedding, attention = mg.nn.Embedding(cases.DECODER_WORDS, size), rnn.GeneralAttention(size, size)
+    model = rnn.Decoder(embedding, rnn.LSTM(2 * size, size), attention, input_feeding=True)
+    model.load_state_dict(cases.decoder_weights(size))
+    memory, g = mg.tensor(memory, requires_grad=True), mg.tensor(g)
+    tracked = [memory, *model.parameters()]
+
+    def run():
+        _as_after_an_update(tracked)
+        model(tokens, memory=memory).logits.backward(g)
+        return memory.grad, embedding.weight.grad
+
+    return {"ours": run}
+
+
+def matmul(case):
+    a, w = cases.matrices(case)
+    a, w = mg.tensor(a), mg.nn.Parameter(w, requires_grad=False) if case.name.endswith(".T") else mg.tensor(w)
+    return {"ours": (lambda: (a @ w.T,)) if case.name.endswith(".T") else lambda: (a @ w,)}
+
+
+def function(case):
+    x, apply = mg.tensor(cases.normal(*case.shape)), getattr(mg, case.name)
+    return {"ours": lambda: (apply(x),)}

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+import minigrad as mg
+import rnn
+from tests.helpers import assert_close, assert_fast_equals_plain, normal, python, results_and_gradients
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RNN", {}),
+        ("RNN", {"nonlinearity": "relu"}),
+        ("GRU", {}),
+        ("GRU", {"bias": False}),
+        ("LSTM", {}),
+        ("LSTM", {"proj_size": 3}),
+    ],
+)
+def test_layers_match_pytorch(torch, name, options, bidirectional):
+    theirs = getattr(torch.nn, name)(4, 5, 2, batch_first=True, bidirectional=bidirectional, **options).double()
+    ours = getattr(rnn, name)(4, 5, 2, bidirectional=bidirectional, **options).astype("float64")
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours.load_state_dict(theirs.state_dict())
+    x, lengths, count = normal(3, 6, 4), [2, 6, 4], 4 if bidirectional else 2
+    start = [normal(count, 3, options.get("proj_size", 5)), normal(count, 3, 5, seed=1)][: 1 + (name == "LSTM")]
+
+    mine = [mg.tensor(value, requires_grad=True) for value in (x, *start)]
+    y, state = ours(mine[0], rnn.LayerState(**dict(zip("hc", mine[1:]))), lengths=lengths)
+    results = (y, state.h, state.c) if name == "LSTM" else (y, state.h)
+    sum((r * r).sum() for r in results).backward()
+
+    other = [torch.tensor(value, requires_grad=True) for value in (x, *start)]
+    packed = torch.nn.utils.rnn.pack_padded_sequence(other[0], lengths, batch_first=True, enforce_sorted=False)
+    y, state = theirs(packed, tuple(other[1:]) if name == "LSTM" else other[1])
+    wanted = (torch.nn.utils.rnn.pad_packed_sequence(y, batch_first=True)[0], *mg.tree.leaves(state))
+    sum((r * r).sum() for r in wanted).backward()
+    assert_close(results, tuple(r.detach() for r in wanted))
+    assert_close(tuple(t.grad for t in mine + ours.parameters()), tuple(t.grad for t in [*other, *theirs.parameters()]))
+
+
+def test_nan_in_the_padding_has_no_effect():
+    layer, lengths = rnn.LSTM(3, 4, 2, bidirectional=True, dropout=0.3), np.array([2, 5, 0])
+
+    def run(filler):
+        x = mg.tensor(np.where(np.arange(5)[:, None] < lengths[:, None, None], normal(3, 5, 3), filler), "float32")
+        x.requires_grad = True
+        return results_and_gradients(lambda: layer(x, lengths=lengths)[0], [x, *layer.parameters()])
+
+    assert_close(run(np.nan), run(0))
+
+
+def test_any_cells_stack_with_dropout_between_them():
+    layer = rnn.Recurrent([rnn.GRUCell(3, 5), rnn.LayerNormLSTMCell(10, 4)], bidirectional=True, dropout=0.5)
+    x, resets = normal(2, 4, 3), normal(2, 4) > 0
+    assert_fast_equals_plain(
+        lambda eager: layer(x, resets=resets, checkpoint=True, eager=eager)[0], layer.parameters(), 1e-4
+    )
+    assert "norm_c.weight_l1_reverse" in layer.state_dict() and layer.weight_ih_l0 is not layer.weight_ih_l0_reverse
+    y, state = layer(x)
+    assert y.numpy().all() and not np.allclose(y, layer(x)[0])
+    assert_close(rnn.summary(state), mg.concat([y[:, -1, :4], y[:, 0, 4:]], axis=-1))
+    assert_close(layer.eval()(x)[0], layer(x)[0])
+
+
+def test_layer_state():
+    layer, x = rnn.LSTM(3, 4, 2), normal(2, 6, 3)
+    whole, (_, state) = layer(x)[0], layer(x[:, :2])
+    for form in state, rnn.detach(state), (state.h, state.c), rnn.LayerState(h=state.h.numpy(), c=state.c.numpy()):
+        assert_close(layer(x[:, 2:], form)[0], whole[:, 2:])
+    assert_close(layer(x, (np.zeros((2, 2, 4)),) * 2)[0], whole)
+    assert state.h.requires_grad and not rnn.detach(state).h.requires_grad
+    with pytest.raises(TypeError, match=r"state\.h and state\.c"):
+        _, _ = state
+    with pytest.raises(ValueError, match=r"\(1, 2, 4\).*\(2, 2, 4\)"):
+        layer(x, rnn.LayerState(state.forward[:1]))
+    with pytest.raises(ValueError, match=r"\[2, 4\].*\[1, 4\]"):
+        layer(x[:1], state)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: rnn.LSTM(3, 4, 2, dropout=0.5), lambda: rnn.Recurrent(rnn.Zoneout(rnn.LayerNormLSTMCell(3, 4)))],
+)
+def test_a_stream_equals_the_layer_and_never_has_stale_weights(make):
+    layer, x, state = make(), normal(2, 12, 3), None
+    stream, outputs = rnn.Stream(layer), []
+    cell = getattr(layer.cells[0], "cell", layer.cells[0])
+
+    def train():
+        layer(x)[0].sum().backward()
+        mg.optim.SGD(layer.parameters(), lr=0.1).step()
+
+    def replace():
+        cell.weight_hh = mg.nn.Parameter(normal(16, 4))
+
+    for i, change in enumerate([stream.reset, train, lambda: layer.load_state_dict(make().state_dict()), replace]):
+        change()
+        chunk = x[:, 3 * i : 3 * i + 3]
+        with mg.nn.inference():
+            wanted, state = layer(chunk, state)
+        outputs = [stream(chunk[:, t]) for t in range(3)]
+        assert_close((np.stack(outputs, axis=1), stream.state.forward), (wanted, state.forward))
+    with pytest.raises(ValueError, match=r"\(1, 3\).*\(2, 3\)"):
+        stream(x[:1, 0])
+    stream.reset()
+    assert_close(stream(x[:1, 0]), layer.eval()(x[:1, :1])[0][:, 0])
+
+
+def test_streaming_a_cell_that_branches():
+    class Branching(rnn.Cell):
+        hidden_size = 1
+
+        def forward(self, x, h):
+            return (h + x,) * 2 if x.item() > 0 else (h, h)
+
+    stream = rnn.Stream(Branching())
+    with pytest.warns(mg.SlowLoopWarning):
+        assert [stream([[v]]).item() for v in (1.0, -1.0, 2.0)] == [1, 1, 3]
+    with pytest.raises(ValueError, match="bidirectional"):
+        rnn.Stream(rnn.GRU(1, 1, bidirectional=True))
+
+
+def test_the_hidden_state_example():
+    output = python("-m", "rnn.examples.hidden_state").stdout
+    assert "h0 = [ 0.0000  0.0000  0.0000  0.0000]" in output and "h3 = " in output
+    assert "same states: True" in output and "(1, 7, 4)" in output

@@ -1,0 +1,21 @@
+import re
+import runpy
+
+import pytest
+
+from tests.helpers import ROOT
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(path.read_text("utf-8"))
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    """The pages' own assert statements are the checks."""
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
+    assert "assert " in code
+    (tmp_path / "page.py").write_text(code, "utf-8")
+    runpy.run_path("page.py")
