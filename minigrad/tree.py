@@ -1,6 +1,6 @@
 """Nested tuples of tensors, such as a recurrent state. Named tuples keep their type, and None is empty."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Tree = Any
@@ -20,16 +20,16 @@ def structure(tree: Tree) -> Tree:
 
 def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
     """`values` nested as the leaves of `like` are."""
-    return _fill(like, iter(values))
-
-
-def _fill(like: Tree, values: Iterator[Any]) -> Tree:
-    if not isinstance(like, tuple):
-        return None if like is None else next(values)
-    branches = [_fill(branch, values) for branch in like]
-    return type(like)(*branches) if hasattr(like, "_fields") else tuple(branches)
+    remaining = iter(values)
+    return map(lambda leaf: next(remaining), like)
 
 
 def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """`function` applied to each leaf of `tree`, with the matching leaves of `others`."""
-    return unflatten(tree, [function(*group) for group in zip(leaves(tree), *[leaves(t) for t in others], strict=True)])
+    if others:
+        groups = zip(leaves(tree), *[leaves(other) for other in others], strict=True)
+        return unflatten(tree, [function(*group) for group in groups])
+    if not isinstance(tree, tuple):
+        return None if tree is None else function(tree)
+    branches = [map(function, branch) for branch in tree]
+    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)

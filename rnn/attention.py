@@ -38,7 +38,7 @@ class Attention(mg.nn.Module):
     def prepare(self, values: mg.TensorLike, lengths: ArrayLike | None = None) -> Memory:
         """The memory for `values` (batch, positions, memory_size). Their padding has no effect."""
         if not isinstance(values, Tensor):
-            values = mg.tensor(values, next((p.dtype for p in self.parameters()), None))
+            values = mg.tensor(values, self.parameter_dtype())
         batch, positions, _ = values.shape
         ends = np.full(batch, positions) if lengths is None else mg.check_lengths(lengths, batch, positions)
         real = np.arange(positions) < ends[:, None]

@@ -38,7 +38,7 @@ class Cell(mg.nn.Module):
 
 def prepare(cell: Cell, x: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree.Tree, tree.Tree]:
     """The input, the checked state and the initial state, as tensors in the cell's dtype."""
-    dtype = next((p.dtype for p in cell.parameters() if p.dtype.kind == "f"), None)
+    dtype = cell.parameter_dtype()
 
     def convert(data: Any) -> Tensor:
         if isinstance(data, Tensor):

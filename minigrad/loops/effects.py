@@ -5,10 +5,10 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
-from types import CodeType, FunctionType, GeneratorType, ModuleType
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, GeneratorType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,9 @@ MOST_OBJECTS, MOST_ITEMS, MOST_ARRAY_BYTES = 5000, 256, 1 << 16
 PLAIN = (int, float, bool, str, bytes, type(None), np.dtype, np.generic)
 TRUSTED = sys.stdlib_module_names - {"__main__"} | {"minigrad", "numpy"}
 
-Snapshot = dict[tuple[int, Any], tuple[Any, Any]]
-"""(owner's id, key) -> (name for messages, value)."""
+Reader = Callable[[], dict[Any, Any]]
+"""Reads what one object holds now, by name or index."""
+Scope = Mapping[str, Any]
 
 
 class SideEffectError(RuntimeError):
@@ -33,54 +34,69 @@ class SideEffectError(RuntimeError):
         )
 
 
-def snapshot(step: Any) -> Snapshot:
-    """What the step can reach through attributes, closures, globals and containers."""
-    found: Snapshot = {}
-    seen, waiting = {id(step): step}, deque([("step", step)])
-    while waiting and len(seen) < MOST_OBJECTS:
-        name, owner = waiting.popleft()
-        for key, value in _contents(owner):
-            label = key.rpartition(".")[2] if isinstance(key, str) and key else name
-            found[id(owner), key] = label, value
-            if not isinstance(value, PLAIN) and id(value) not in seen:
-                seen[id(value)] = value
-                waiting.append((label, value))
-    return found
+class Snapshot:
+    """What a step can reach through attributes, closures, globals and containers."""
+
+    def __init__(self, step: Any) -> None:
+        self._records: list[tuple[str, Reader, dict[Any, Any]]] = []
+        seen, waiting = {id(step)}, [("step", step)]
+        for name, owner in itertools.islice(waiting, MOST_OBJECTS):
+            held: list[tuple[Any, Any]] = []
+            if isinstance(owner, (FunctionType, type)):
+                code = _code_reach(owner)
+                self._records += [(name, read, read()) for read in code.readers]
+                held += [(key, scope.get(key)) for scope, key in code.data]
+            elif not isinstance(owner, Tensor):
+                held.append((name, type(owner)))
+            if reader := _reader(owner):
+                self._records.append((name, reader, reader()))
+                held += self._records[-1][2].items()
+            for key, value in held:
+                if not isinstance(value, PLAIN) and id(value) not in seen:
+                    seen.add(id(value))
+                    waiting.append((key if key and isinstance(key, str) else name, value))
+
+    def changes(self) -> list[str]:
+        """The names of what has changed since."""
+        names = []
+        for name, read, old in self._records:
+            new = read()
+            if len(old) != len(new) or not all(map(operator.is_, old.values(), new.values())):
+                keys = [key for key in old | new if not _is_same(old.get(key, ...), new.get(key, ...))]
+                names += [key if key and isinstance(key, str) else name for key in keys]
+        return names
 
 
-def changes(before: Snapshot, after: Snapshot) -> list[str]:
-    """The names of what differs."""
-    names = [name for key, (name, _) in before.items() if key not in after]
-    for key, (name, value) in after.items():
-        old = before[key][1] if key in before else ...
-        if old is not value and not (isinstance(value, PLAIN) and type(old) is type(value) and old == value):
-            names.insert(0, name) if key in before else names.append(name)
-    return names
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (isinstance(old, PLAIN) and type(old) is type(new) and old == new)
 
 
-def _contents(owner: Any) -> Iterable[tuple[Any, Any]]:
+def _reader(owner: Any) -> Reader | None:
     if isinstance(owner, Tensor):
-        return [("", id(owner.storage))]
+        return lambda: {"": id(owner.storage)}
     if isinstance(owner, FunctionType):
-        return () if _is_trusted(owner.__module__) else _reach(owner)
-    if isinstance(owner, dict | list | tuple | set | deque):
-        items = owner.copy().items() if isinstance(owner, dict) else enumerate(owner)
-        return [("", len(owner)), *(items if len(owner) <= MOST_ITEMS else ())]
+        return None if _is_trusted(owner.__module__) else partial(_function_data, owner)
+    if isinstance(owner, (dict, list, tuple, set, deque)):
+        if len(owner) > MOST_ITEMS:
+            return lambda: {"": len(owner)}
+        return owner.copy if isinstance(owner, dict) else lambda: dict(enumerate(tuple(owner)))
     if isinstance(owner, np.ndarray):
-        return [("", owner.tobytes())] if owner.nbytes <= MOST_ARRAY_BYTES else ()
-    if isinstance(owner, ModuleType):
-        return ()
-    if isinstance(owner, type):
-        return () if _is_trusted(owner.__module__) else [("", owner.__bases__), *_public(vars(owner))]
-    if (position := _position(owner)) is not None:
-        return [("", position)]
+        return (lambda: {"": owner.tobytes()}) if owner.nbytes <= MOST_ARRAY_BYTES else None
+    if isinstance(owner, (type, ModuleType)) or type(owner).__module__ == "logging":
+        return None
     if isinstance(owner, partial):
-        return enumerate((owner.func, owner.args, owner.keywords))
+        return lambda: dict(enumerate((owner.func, owner.args, owner.keywords)))
     if callable(owner) and hasattr(type(owner), "__self__"):
-        return enumerate((owner.__self__, getattr(owner, "__func__", None)))
-    if type(owner).__module__ == "logging":
-        return ()
-    return [("", type(owner)), *getattr(owner, "__dict__", {}).copy().items()]
+        return lambda: dict(enumerate((owner.__self__, getattr(owner, "__func__", None))))
+    if _position(owner) is not None:
+        return lambda: {"": _position(owner)}
+    return vars(owner).copy if hasattr(owner, "__dict__") else None
+
+
+def _function_data(function: FunctionType) -> dict[Any, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    closure = {name: _contents(cell) for name, cell in cells}
+    return {0: function.__defaults__, 1: function.__kwdefaults__, **vars(function), **closure}
 
 
 def _position(owner: Any) -> Any:
@@ -101,32 +117,69 @@ def _is_trusted(module: str | None) -> bool:
     return (module or "").partition(".")[0] in TRUSTED
 
 
-def _public(attributes: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in attributes.items() if name[:2] != "__" or name == "__call__"]
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return None
 
 
-@lru_cache(maxsize=1024)
 def _names(code: CodeType) -> tuple[str, ...]:
     inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
-def _reach(function: FunctionType) -> Iterator[tuple[Any, Any]]:
-    """A function's closure, defaults and attributes, and the globals and module members that it names."""
-    names = _names(function.__code__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not yet assigned
+class CodeReach(NamedTuple):
+    """The globals, module members and class attributes that some code, and the code that it names, can use."""
+
+    readers: list[Reader]
+    data: list[tuple[Scope, str]]
+    """Where those that are not plain code are."""
+
+
+_reaches: dict[Any, CodeReach] = {}
+
+
+def _code_reach(owner: FunctionType | type) -> CodeReach:
+    """Remembered, for a function, by its code: closures are made anew all the time."""
+    key = owner if isinstance(owner, type) else (owner.__code__, id(owner.__globals__))
+    if (reach := _reaches.get(key)) is None:
+        if len(_reaches) > MOST_OBJECTS:
+            _reaches.clear()
+        reach = _reaches[key] = _follow_code(owner)
+    return reach
+
+
+def _follow_code(root: Any) -> CodeReach:
+    watched: dict[int, tuple[Scope, set[str]]] = {}
+    data, code = [], [root]
+    for owner in code:
+        if _is_trusted(owner.__module__):
             continue
-    yield from enumerate((function.__defaults__, function.__kwdefaults__))
-    yield from function.__dict__.items()
-    scopes = [function.__globals__]
-    for scope in scopes:
-        for name in names:
-            value = scope.get(name)
-            if not isinstance(value, ModuleType):
-                if value is not None:
-                    yield name if scope is scopes[0] else f"{scope.get('__name__')}.{name}", value
-            elif all(vars(value) is not known for known in scopes) and value.__name__ != "minigrad":
-                scopes.append(vars(value))
+        if isinstance(owner, type):
+            code += [base for base in owner.__bases__ if base not in code]
+            scopes: list[Scope] = [vars(owner)]
+            names = [name for name in vars(owner) if name[:2] != "__" or name == "__call__"]
+        else:
+            scopes, names = [owner.__globals__], list(_names(owner.__code__))
+        for scope in scopes:
+            for name in filter(scope.__contains__, names):
+                watched.setdefault(id(scope), (scope, set()))[1].add(name)
+                value = scope[name]
+                if isinstance(value, ModuleType):
+                    if value.__name__ != "minigrad" and all(vars(value) is not known for known in scopes):
+                        scopes.append(vars(value))
+                elif isinstance(value, type) or (isinstance(value, FunctionType) and _holds_no_data(value)):
+                    code += [] if value in code else [value]
+                else:
+                    data.append((scope, name))
+    return CodeReach([partial(_read, scope, tuple(names)) for scope, names in watched.values()], data)
+
+
+def _holds_no_data(function: FunctionType) -> bool:
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return not vars(function) and not function.__closure__ and all(isinstance(value, PLAIN) for value in values)
+
+
+def _read(scope: Scope, names: tuple[str, ...]) -> dict[str, Any]:
+    return dict(zip(names, map(scope.get, names)))

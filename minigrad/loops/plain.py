@@ -18,6 +18,10 @@ from minigrad.tensors import Tensor, tensor
 Step = Callable[[tree.Tree, tree.Tree], tuple[tree.Tree, tree.Tree]]
 
 
+def _spec(x: Tensor) -> list[object]:
+    return [x.shape, x.dtype]
+
+
 def call_step(step: Step, x: tree.Tree, state: tree.Tree, batch: int) -> tuple[tree.Tree, tree.Tree]:
     """Call the step, and check what it returns."""
     result = step(x, state)
@@ -28,8 +32,8 @@ def call_step(step: Step, x: tree.Tree, state: tree.Tree, batch: int) -> tuple[t
             raise TypeError(f"a step must return tensors or nested tuples of them, not {type(y).__name__}")
         if y.shape[:1] != (batch,):
             raise ValueError(f"a step returned shape {y.shape}, but its first axis must be the batch of {batch}")
-    given, returned = (tree.map(lambda t: f"{t.dtype}{list(t.shape)}", s) for s in (state, result[1]))
-    if given != returned:
+    if tree.map(_spec, state) != tree.map(_spec, result[1]):
+        given, returned = (tree.map(lambda t: f"{t.dtype}{list(t.shape)}", s) for s in (state, result[1]))
         raise ValueError(f"a step must return a state like the one it got: it got {given} and returned {returned}")
     return result
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad import tree
-from minigrad.loops.effects import SideEffectError, changes, snapshot
+from minigrad.loops.effects import SideEffectError, Snapshot
 from minigrad.loops.plain import Step
 from minigrad.loops.trace import Trace, Tracer, Untraceable, agree
 
@@ -21,12 +21,12 @@ def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int) -> tu
     """The step's trace, or None, after a warning, if it needs the plain loop."""
 
     def attempt() -> tuple[Tracer, Any, list[str]]:
-        tracer, before = Tracer(batch), snapshot(step)
+        tracer, before = Tracer(batch), Snapshot(step)
         try:
             result: Any = tracer.run(step, xs, state)
         except Untraceable as refusal:
             result = _locate(refusal, step)
-        return tracer, result, changes(before, snapshot(step))
+        return tracer, result, before.changes()
 
     tracer, trace, changed = attempt()
     if changed or (isinstance(trace, Trace) and hash(trace.structure) not in _traced_twice):

@@ -51,7 +51,7 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if isinstance(value, Parameter | Module | list | tuple | dict):
+        if isinstance(value, (Parameter, Module, list, tuple, dict)):
             Module.rewirings += 1
 
     @property
@@ -92,6 +92,10 @@ class Module:
     def parameters(self) -> list[Parameter]:
         """Each parameter once."""
         return [parameter for _, parameter in self.named_parameters()]
+
+    def parameter_dtype(self) -> np.dtype | None:
+        """The dtype of the first float parameter, if there is one."""
+        return next((parameter.dtype for _, parameter in self._walk() if parameter.dtype.kind == "f"), None)
 
     def modules(self) -> list[Module]:
         """This module and every module inside it, each once."""
@@ -184,9 +188,9 @@ def _brief(member: Module, holder: Module) -> str:
 
 
 def _search(name: str, value: Any) -> Iterator[tuple[str, Parameter | Module]]:
-    if isinstance(value, Parameter | Module):
+    if isinstance(value, (Parameter, Module)):
         yield name, value
-    elif isinstance(value, list | tuple | dict):
+    elif isinstance(value, (list, tuple, dict)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, Parameter | Module | list | tuple | dict):
+            if isinstance(item, (Parameter, Module, list, tuple, dict)):
                 yield from _search(f"{name}.{key}", item)

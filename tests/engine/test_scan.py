@@ -90,7 +90,7 @@ def with_side_effects():
 @pytest.mark.parametrize("name", with_side_effects())
 def test_a_side_effect_is_named_and_allowed_only_eagerly(name):
     step = with_side_effects()[name]
-    with pytest.raises(mg.SideEffectError, match=f"changes '{name}'.*eager=True"):
+    with pytest.raises(mg.SideEffectError, match=f"changes '{name}.*eager=True"):
         loop(step)
     assert loop(step, eager=True)[1].shape == (3, 3)
 
