@@ -5,7 +5,8 @@ from minigrad.arrays import BOOL as bool_
 from minigrad.arrays import FLOAT32 as float32
 from minigrad.arrays import FLOAT64 as float64
 from minigrad.arrays import INT64 as int64
-from minigrad.backends.cpu import get_num_threads, set_num_threads
+from minigrad.backends import DeviceError
+from minigrad.backends.cpu.threads import get_num_threads, set_num_threads
 from minigrad.functions.creation import arange, full, ones, zeros, zeros_like
 from minigrad.functions.elementwise import (
     abs,
@@ -46,9 +47,11 @@ from minigrad.loops.stepper import Stepper
 from minigrad.loops.vetting import SlowLoopWarning
 from minigrad.random import rand, randn, seed
 from minigrad.serialize import load, save, write_atomically
+from minigrad.tape import on_device
 from minigrad.tensors import Tensor, TensorLike, matmul, tensor
 
 __all__ = [
+    "DeviceError",
     "SideEffectError",
     "SlowLoopWarning",
     "Stepper",
@@ -87,6 +90,7 @@ __all__ = [
     "minimum",
     "nn",
     "no_grad",
+    "on_device",
     "ones",
     "optim",
     "rand",

@@ -72,6 +72,15 @@ class Array:
         return self.layout.strides
 
     @property
+    def device(self) -> str:
+        return self.buffer.device
+
+    @property
+    def address(self) -> int:
+        """Where the first element lies in its device's memory."""
+        return self.buffer.address + self.offset * self.dtype.itemsize
+
+    @property
     def is_transposed(self) -> bool:
         """Whether the columns of its matrices are contiguous, and the rows are not."""
         return self.strides[-2] == 1 and self.strides[-1] != 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -15,13 +14,21 @@ from minigrad.instructions import Builder, Slot
 from minigrad.ops.base import Op, View
 from minigrad.ops.matmul import pack
 
-Buffer, address = backend.Buffer, backend.address
 
-
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def empty(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Array:
     """An uninitialised dense array."""
     layout, nbytes = _dense(shape, dtype)
-    return Array(Buffer(nbytes), layout)
+    return Array(backend(device).Buffer(nbytes), layout)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Array:
+    """A dense array of zeros."""
+    return evaluate(_fill_with_zeros, [empty(shape, dtype, device)])
+
+
+def _fill_with_zeros(build: Builder, x: Array) -> Array:
+    build.map("zero", [x])
+    return x
 
 
 @lru_cache(maxsize=4096)
@@ -30,24 +37,28 @@ def _dense(shape: tuple[int, ...], dtype: np.dtype) -> tuple[Layout, int]:
     return layout, dtype.itemsize * (shape[0] * layout.strides[0] if shape else 1)
 
 
-def from_numpy(values: np.ndarray, dtype: np.dtype) -> Array:
+def from_numpy(values: np.ndarray, dtype: np.dtype, device: str) -> Array:
     """A copy of `values`."""
-    out = empty(values.shape, dtype)
-    np.copyto(backend.as_numpy(out), values, casting="unsafe")
+    out = empty(values.shape, dtype, device)
+    out.buffer.write(values, dtype)
     return out
 
 
 def to_numpy(x: Array) -> np.ndarray:
     """A row-major copy of `x`."""
-    return backend.as_numpy(x).copy()
+    return x.buffer.read(x)
+
+
+def mixed_devices(first: str, second: str) -> ValueError:
+    return ValueError(f"cannot mix tensors on {first!r} and {second!r}; move one with .to({first!r})")
 
 
 class Plan:
     """The program for one op on inputs of given layouts. Its bases are the inputs, packed copies of some of
     them, and then fresh memory."""
 
-    def __init__(self, op: Op | Callable[..., Array], *layouts: Layout) -> None:
-        build = Builder()
+    def __init__(self, op: Op | Callable[..., Array], device: str, *layouts: Layout) -> None:
+        build = Builder(device)
         inputs = [Array(Slot(base=i, is_constant=True), layout) for i, layout in enumerate(layouts)]
         if isinstance(op, View):
             out = op.view(build, *inputs)
@@ -62,8 +73,9 @@ class Plan:
         for base, slot in enumerate(added, len(inputs)):
             slot.base = base
         self.fresh = [slot.nbytes for slot in added[len(self.packs) :]]
-        self.out, self.is_view = out, out.buffer.base < len(inputs)
-        self.program = backend.Program(build.instructions, len(inputs) + len(added))
+        self.out, self.is_in_place = out, out.buffer.base < len(inputs)
+        self.is_view = self.is_in_place and not build.instructions
+        self.program = backend(device).Program(build.instructions, len(inputs) + len(added))
 
 
 _plan = lru_cache(maxsize=1 << 14)(Plan)
@@ -71,19 +83,25 @@ _plan = lru_cache(maxsize=1 << 14)(Plan)
 
 def evaluate(op: Op | Callable[..., Array], inputs: Sequence[Array]) -> Array:
     """The result of an op, or of a function (builder, *inputs) -> result that emits its own instructions."""
-    plan = _plan(op, *[x.layout for x in inputs])
+    layouts, first = [x.layout for x in inputs], inputs[0]
+    new_buffer = type(first.buffer)
+    plan = _plan(op, new_buffer.device, *layouts)
     out = plan.out
     if plan.is_view:
-        return Array(inputs[0].buffer, out.layout, inputs[0].offset + out.offset)
-    bases = list(map(address, inputs))
+        return Array(first.buffer, out.layout, first.offset + out.offset)
+    bases = []
+    for x in inputs:
+        if type(x.buffer) is not new_buffer:
+            raise mixed_devices(first.device, x.device)
+        bases.append(x.buffer.address + x.offset * x.dtype.itemsize)
     if plan.packs:
         packs = [packed(inputs[matrix.buffer.base], matrix) for matrix in plan.packs]
         bases += [buffer.address for buffer in packs]
-    fresh = list(map(Buffer, plan.fresh))
+    fresh = list(map(new_buffer, plan.fresh))
     for buffer in fresh:
         bases.append(buffer.address)
     plan.program.run(bases)
-    return Array(fresh[0], out.layout)
+    return first if plan.is_in_place else Array(fresh[0], out.layout)
 
 
 def packed(source: Array, matrix: Array) -> Any:
@@ -113,16 +131,3 @@ def contiguous(x: Array) -> Array:
 def _is_dense(layout: Layout) -> bool:
     dense = Layout.dense(layout.shape, layout.dtype)
     return all(size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, dense.strides))
-
-
-@dataclass(frozen=True)
-class Zeros:
-    """For `evaluate`: a dense array of zeros."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def __call__(self, build: Builder) -> Array:
-        out = build.new(self.shape, self.dtype)
-        build.map("zero", [out])
-        return out

@@ -43,7 +43,7 @@ def check_gradients(
     with recording(True):
         ys = outputs()
     weights = [rng.normal(size=y.shape) for y in ys]
-    found = backpropagate([(y.node, tensor(w, y.dtype)) for y, w in zip(ys, weights) if y.node])
+    found = backpropagate([(y.node, tensor(w, y.dtype, y.device)) for y, w in zip(ys, weights) if y.node])
 
     def score(p: Parameter, value: np.ndarray) -> float:
         p.assign(value)

@@ -84,7 +84,8 @@ def custom_gradient(f: Callable[..., tuple[Tensor, Callable[[Tensor], Any]]]) ->
 
     @wraps(f)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
-        inputs = [promote(x)[0] for x in args]
+        device = next((x.device for x in args if isinstance(x, Tensor)), None)
+        inputs = [promote(x, near=device)[0] for x in args]
         with no_grad():
             y, rule = f(*[x.detach() for x in inputs], **kwargs)
 

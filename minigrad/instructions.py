@@ -61,6 +61,11 @@ class Instruction(NamedTuple):
     """The loops whose iterations may run on different threads."""
     params: tuple[int, int] = (0, 0)
 
+    @property
+    def signature(self) -> tuple[str, tuple[np.dtype, ...]]:
+        """What a backend compiles for it."""
+        return self.kernel, tuple(x.dtype for x in self.operands)
+
 
 class Group(NamedTuple):
     """Instructions of a loop that run together: once for each step, or once on a whole block of steps."""
@@ -69,10 +74,18 @@ class Group(NamedTuple):
     instructions: list[Instruction]
 
 
+def recurrent_weight_bytes(groups: Sequence[Group]) -> int:
+    """How much of shared matrices a loop reads at every step."""
+    lines = [line for group in groups if group.stepwise for line in group.instructions if line.kernel == "matmul"]
+    weights = [line.operands[2] for line in lines if line.operands[2].strides[0] == 0 and line.dims[3] < ROWS]
+    return sum(math.prod(b.shape[2:]) * b.dtype.itemsize for b in weights)
+
+
 class Builder:
     """Collects instructions, turning arrays of any rank and strides into the forms that kernels take."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = device
         self.instructions: list[Instruction] = []
         self.packs: list[tuple[Slot, Array]] = []
         """Slots to be bound to a matrix in packed panels, each with the matrix to pack."""
@@ -129,22 +142,19 @@ class Builder:
         axes = _axes_by_stride(operands, leader)
         self.emit(formula, axes if vectors else [*axes, (1, (1,) * len(operands))], operands)
 
-    def fold(self, formula: str, out: Array, x: Array) -> None:
-        """Combine `x` into `out`, along every axis where `out` has size 1."""
+    def add_up(self, out: Array, x: Array) -> None:
+        """Add `x` into `out`, summing along every axis where `out` has size 1."""
         if 0 in x.shape:
             return
         wide = out.broadcast(x.shape)
         axes = _axes_by_stride([wide, x], leader=x)
-        inner = axes[-1][1] if axes else (1, 1)
-        if inner == (0, 1):
-            self.emit(f"fold_{formula}", axes, [wide, x])
-            return
-        if inner[1] != 1:
-            self.fold(formula, out, self.dense(x))
-            return
-        if inner[0] != 1:
-            axes.append((1, (1, 1)))
-        self.emit(formula, [(size, (a, a, b)) for size, (a, b) in axes], [wide, wide, x])
+        out_step, x_step = axes[-1][1] if axes else (1, 1)
+        if x_step != 1:
+            self.add_up(out, self.dense(x))
+        elif out_step == 0:
+            self.emit("accumulate_sum", axes, [wide, x])
+        else:
+            self.emit("accumulate", axes if out_step == 1 else [*axes, (1, (1, 1))], [wide, x])
 
     def rows(self, kernel: str, out: Array, *inputs: Array, params: tuple[int, int] = (0, 0)) -> None:
         """Run a kernel that handles the last axis whole. Where that axis has size 1 it sees a scalar."""

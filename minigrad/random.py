@@ -17,7 +17,7 @@ from minigrad.arrays import FLOAT32, Shape
 from minigrad.functions.elementwise import cos, log, sqrt
 from minigrad.ops.elementwise import Uniform
 from minigrad.tape import mode
-from minigrad.tensors import Tensor, as_shape, check_device, check_dtype, tensor
+from minigrad.tensors import Tensor, as_shape, check_dtype, tensor
 
 KEYS = 2**62
 
@@ -67,13 +67,13 @@ class StepNoise(NamedTuple):
         return Uniform(math.prod(shape_of_row), dtype, salt)(keys).reshape(shape)
 
 
-def uniform(shape: Shape, dtype: np.dtype, per_sequence: bool = False) -> Tensor:
+def uniform(shape: Shape, dtype: np.dtype, device: str, per_sequence: bool = False) -> Tensor:
     """Numbers in [0, 1). Inside a loop's step, `per_sequence` gives the same ones at every step."""
     if mode.noise is not None:
         return mode.noise.uniform(shape, dtype, per_sequence)
     size = math.prod(shape)
     rows = math.gcd(size, 64) if size >= 1 << 14 else 1  # rows can go to different threads
-    keys = tensor(source.key() + np.arange(rows)[:, None])
+    keys = tensor(source.key() + np.arange(rows)[:, None], device=device)
     return Uniform(size // rows, dtype, 0)(keys).reshape(shape)
 
 
@@ -84,11 +84,10 @@ def rand(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of `shape`, uniform in [0, 1)."""
-    check_device(device)
     dtype = FLOAT32 if dtype is None else check_dtype(dtype)
     if dtype.kind != "f":
         raise TypeError(f"random tensors are float32 or float64, not {dtype}")
-    result = uniform(as_shape(shape), dtype)
+    result = uniform(as_shape(shape), dtype, device or mode.device)
     result.requires_grad = requires_grad
     return result
 

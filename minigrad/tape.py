@@ -6,7 +6,8 @@ import heapq
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minigrad.ops.base import Op, Patch
@@ -23,6 +24,8 @@ class Mode(threading.local):
 
     recording: bool = True
     inferring: bool = False
+    device: str = "cpu"
+    """Where new tensors go."""
     tracer: Any = None
     """While a step is traced: what takes its ops in place of the kernels."""
     noise: Any = None
@@ -31,6 +34,17 @@ class Mode(threading.local):
 
 mode = Mode()
 clock = itertools.count()
+
+
+@contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """A context in which this thread's new tensors go to `device`. A loop's step runs in one for the loop's device."""
+    before, mode.device = mode.device, device
+    try:
+        yield
+    finally:
+        mode.device = before
+
 
 ALREADY_USED = "this graph's saved values were freed by an earlier backward(); run the forward pass again"
 
@@ -66,6 +80,19 @@ class OpNode(Node):
         if op.reads_values:
             self.saved = []
         return [parent and op.gradient(i, g, y, inputs) for i, parent in enumerate(self.parents)]
+
+
+class Transfer(Node):
+    """A copy on another device."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, parent: Node, source: str) -> None:
+        super().__init__(parent.shape, (parent,))
+        self.source = source
+
+    def backward(self, g: Tensor) -> Sequence[Any]:
+        return (g.to(self.source),)
 
 
 class Port(NamedTuple):

@@ -15,15 +15,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad import eager
 from minigrad.arrays import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Array, Shape
+from minigrad.backends import backend
 from minigrad.ops import elementwise as ops
 from minigrad.ops.base import Op
 from minigrad.ops.matmul import MATMUL
 from minigrad.ops.reductions import Extreme, Sum
 from minigrad.ops.shapes import Reshape, Transpose
 from minigrad.subscripts import subscript
-from minigrad.tape import Node, OpNode, backpropagate, mode
+from minigrad.tape import Node, OpNode, Transfer, backpropagate, mode
 
 Axes = int | Sequence[int] | None
+
+_exported: dict[int, dict[Array, Array]] = {}
 
 
 def apply(op: Op, inputs: Sequence[Tensor]) -> Tensor:
@@ -89,7 +92,8 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return "cpu"
+        """ "cpu" or "cuda"."""
+        return self.storage.device
 
     @property
     def T(self) -> Tensor:
@@ -152,7 +156,7 @@ class Tensor:
 
     def constant(self, value: float) -> Tensor:
         """A number as a 0-d tensor of this tensor's dtype."""
-        return scalar(value, self.dtype)
+        return scalar(value, self.dtype, self.storage.device)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """The values as another dtype. Gradients flow between float dtypes."""
@@ -160,9 +164,23 @@ class Tensor:
         return self if dtype == self.dtype else apply(ops.Cast(dtype), (self,))
 
     def to(self, device: str) -> Tensor:
-        """The tensor on `device`."""
-        check_device(device)
-        return self
+        """The tensor on `device`. Gradients flow back to where it was."""
+        if device == self.device:
+            return self
+        moved = eager.from_numpy(self.numpy(), self.dtype, device)
+        return Tensor(moved, Transfer(self.node, self.device) if self.node and mode.recording else None)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """For other GPU libraries. They get a copy on the device, which lives as long as this tensor."""
+        if self.device != "cuda":
+            raise AttributeError("only a tensor on 'cuda' has __cuda_array_interface__")
+        copies = _exported.setdefault(id(self), {})
+        if not copies:
+            weakref.finalize(self, _exported.pop, id(self))
+        if self.storage not in copies:
+            copies[self.storage] = eager.copy(self.storage)
+        return backend("cuda").interface_of(copies[self.storage])
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in another shape, in which one size may be -1."""
@@ -229,7 +247,7 @@ class Tensor:
         return matmul(other, self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return subscript(self, key, lambda ids: tensor(ids, INT64))
+        return subscript(self, key, lambda ids: tensor(ids, INT64, self.device))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -257,14 +275,15 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tensor, (self.numpy(), None, None, self.requires_grad)
+        return tensor, (self.numpy(), None, self.device, self.requires_grad)
 
     def __repr__(self) -> str:
         name = type(self).__name__.lower()
         if not isinstance(self.storage, Array):
             return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
         values = np.array2string(eager.to_numpy(self.storage), separator=", ", prefix=f"{name}(")
-        return f"{name}({values}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
+        place = f", device={self.device!r}" * (self.device != "cpu")
+        return f"{name}({values}, dtype={self.dtype}{place}{', requires_grad=True' * self.requires_grad})"
 
 
 TensorLike = Tensor | ArrayLike
@@ -274,13 +293,28 @@ def tensor(
     data: TensorLike, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A tensor holding a copy of `data`. Python floats become float32, and NumPy arrays keep their dtype;
-    narrower integers and floats widen to int64 and float32."""
-    check_device(device)
-    values = _numbers(data)
-    result = Tensor(eager.from_numpy(values, _natural_dtype(data, values) if dtype is None else check_dtype(dtype)))
+    narrower integers and floats widen to int64 and float32. By default a tensor, or another library's GPU array, stays
+    on its device."""
+    if not isinstance(data, (Tensor, np.ndarray)) and hasattr(data, "__cuda_array_interface__"):
+        data = _from_gpu_array(data)
+        result = data.astype(data.dtype if dtype is None else dtype).to(device or "cuda")
+    else:
+        values, device = _numbers(data), device or (data.device if isinstance(data, Tensor) else mode.device)
+        dtype = _natural_dtype(data, values) if dtype is None else check_dtype(dtype)
+        result = Tensor(eager.from_numpy(values, dtype, device))
     if requires_grad:
         result.requires_grad = True
     return result
+
+
+def _from_gpu_array(data: Any) -> Tensor:
+    with backend("cuda").borrowed(data.__cuda_array_interface__) as view:
+        return Tensor(eager.copy(Array(view.buffer, view.layout._replace(dtype=check_dtype(view.dtype)))))
+
+
+def beside(x: TensorLike, other: Tensor) -> Tensor:
+    """A tensor as it is, and other data as a tensor on the device of `other`."""
+    return x if isinstance(x, Tensor) else tensor(x, device=other.device)
 
 
 def _numbers(data: Any) -> np.ndarray:
@@ -300,17 +334,20 @@ _RANK = {BOOL: 0, INT64: 1, FLOAT32: 2, FLOAT64: 3}
 _PYTHON_DTYPES = {bool: BOOL, int: INT64, float: FLOAT32}
 
 
-def promote(*operands: Any, least: np.dtype = BOOL) -> list[Tensor]:
-    """The operands as tensors of one dtype, no lower than `least`. A float tensor decides it."""
-    dtype = None
+def promote(*operands: Any, least: np.dtype = BOOL, near: str | None = None) -> list[Tensor]:
+    """The operands as tensors of one dtype, no lower than `least`. A float tensor decides it. Other data goes
+    to the device of the tensors, or if there are none, to `near`."""
+    dtype = device = None
     for x in operands:
-        if isinstance(x, Tensor) and x.dtype.kind == "f":
-            if dtype is not None and x.dtype != dtype:
-                raise TypeError("cannot mix float32 and float64 tensors; convert one with astype()")
-            dtype = x.dtype
+        if isinstance(x, Tensor):
+            device = x.storage.device
+            if x.dtype.kind == "f":
+                if dtype is not None and x.dtype != dtype:
+                    raise TypeError("cannot mix float32 and float64 tensors; convert one with astype()")
+                dtype = x.dtype
     if dtype is None:
         dtype = max(least, *map(_own_dtype, operands), key=_RANK.__getitem__)
-    return [_convert(x, dtype) for x in operands]
+    return [_convert(x, dtype, device or near or mode.device) for x in operands]
 
 
 def _own_dtype(x: Any) -> np.dtype:
@@ -319,22 +356,22 @@ def _own_dtype(x: Any) -> np.dtype:
     return _PYTHON_DTYPES[type(x)] if type(x) in _PYTHON_DTYPES else _natural_dtype(x, _numbers(x))
 
 
-def _convert(x: Any, dtype: np.dtype) -> Tensor:
+def _convert(x: Any, dtype: np.dtype, device: str) -> Tensor:
     if isinstance(x, Tensor):
         return x if x.dtype is dtype else x.astype(dtype)
-    return scalar(x, dtype) if isinstance(x, (int, float)) else tensor(x, dtype)
+    return scalar(x, dtype, device) if isinstance(x, (int, float)) else tensor(x, dtype, device)
 
 
-def scalar(value: float, dtype: np.dtype) -> Tensor:
+def scalar(value: float, dtype: np.dtype, device: str) -> Tensor:
     """A number as a 0-d tensor."""
-    return Tensor(_scalar_storage(value, math.copysign(1, value), dtype))
+    return Tensor(_scalar_storage(value, math.copysign(1, value), dtype, device))
 
 
 @lru_cache(maxsize=1024)
-def _scalar_storage(value: float, sign: float, dtype: np.dtype) -> Array:
+def _scalar_storage(value: float, sign: float, dtype: np.dtype, device: str) -> Array:
     """`sign` keeps 0.0 and -0.0 apart in the cache."""
     with np.errstate(over="ignore"):
-        return eager.from_numpy(np.asarray(value, dtype), dtype)
+        return eager.from_numpy(np.asarray(value, dtype), dtype, device)
 
 
 @lru_cache
@@ -361,11 +398,6 @@ def check_dtype(dtype: DTypeLike) -> np.dtype:
     if np.dtype(dtype) not in DTYPES:
         raise TypeError(f"dtype must be float32, float64, int64 or bool, not {np.dtype(dtype)}")
     return DTYPES[DTYPES.index(np.dtype(dtype))]
-
-
-def check_device(device: str | None) -> None:
-    if device not in (None, "cpu"):
-        raise ValueError(f"device {device!r} is not available: this version runs on 'cpu' only")
 
 
 def as_shape(shape: int | Sequence[int], unknown: bool = False) -> Shape:

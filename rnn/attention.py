@@ -38,12 +38,13 @@ class Attention(mg.nn.Module):
     def prepare(self, values: mg.TensorLike, lengths: ArrayLike | None = None) -> Memory:
         """The memory for `values` (batch, positions, memory_size). Their padding has no effect."""
         if not isinstance(values, Tensor):
-            values = mg.tensor(values, self.parameter_dtype())
+            like = self.first_parameter()
+            values = mg.tensor(values) if like is None else mg.tensor(values, like.dtype, like.device)
         batch, positions, _ = values.shape
         ends = np.full(batch, positions) if lengths is None else mg.check_lengths(lengths, batch, positions)
         real = np.arange(positions) < ends[:, None]
         clean = values if real.all() else mg.where(real[..., None], values, 0)
-        return Memory(self.keys(clean), clean, mg.tensor(real[:, None]))
+        return Memory(self.keys(clean), clean, mg.tensor(real[:, None], device=values.device))
 
     def forward(self, query: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """A query (batch, size), or many (batch, n, size) -> the context (batch, [n,] memory_size) and the

@@ -37,20 +37,25 @@ class Cell(mg.nn.Module):
 
 
 def prepare(cell: Cell, x: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree.Tree, tree.Tree]:
-    """The input, the checked state and the initial state, as tensors in the cell's dtype."""
-    dtype = cell.parameter_dtype()
+    """The input, the checked state and the initial state, as tensors in the cell's dtype and on its device."""
+    model = cell.first_parameter()
+    if model is None:
+        dtype, device = None, next((t.device for t in tree.leaves((x, state)) if isinstance(t, Tensor)), None)
+    else:
+        dtype, device = model.dtype, model.device
 
     def convert(data: Any) -> Tensor:
         if isinstance(data, Tensor):
             return data
-        return mg.tensor(data, dtype if np.asarray(data).dtype.kind == "f" else None)
+        return mg.tensor(data, dtype if np.asarray(data).dtype.kind == "f" else None, device)
 
     x = tree.map(convert, x)
     inputs = tree.leaves(x)
     if not inputs or not inputs[0].shape:
         raise ValueError("a cell's input must have the batch as its first axis")
     dtype = dtype or next((t.dtype for t in inputs if t.dtype.kind == "f"), None)
-    initial = tree.map(convert, cell.initial_state(len(inputs[0])))
+    with mg.on_device(inputs[0].device):
+        initial = tree.map(lambda t: convert(t).to(inputs[0].device), cell.initial_state(len(inputs[0])))
     initial = tree.map(lambda t: t.astype(dtype) if dtype and t.dtype.kind == "f" else t, initial)
     if state is None:
         return x, initial, initial

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NoReturn
 
+import minigrad as mg
 from rnn.text import demo, storage
 from rnn.text.model import ATTENTIONS, LAYERS
 from rnn.text.pairs import ENCODING, checked_lines, checked_text, hold_out, read_pairs, references
@@ -33,8 +34,8 @@ def _train(pairs: str, out: str, dev: str | None = None, overwrite: bool = False
         print(f"dev: {model.evaluate(held)}")
 
 
-def _predict(model: str, file: str, beam: int | None, nbest: int | None, length_penalty: float) -> None:
-    loaded, name = storage.load(model), "standard input" if file == "-" else file
+def _predict(model: str, file: str, beam: int | None, nbest: int | None, length_penalty: float, device: str) -> None:
+    loaded, name = storage.load(model, device), "standard input" if file == "-" else file
     unknown = cut_off = 0
     with open(sys.stdin.fileno() if file == "-" else file, closefd=file != "-", **ENCODING) as text:  # type: ignore[call-overload]
         # Only a line's first column is read, so a pairs file serves as input.
@@ -57,8 +58,8 @@ def _predict(model: str, file: str, beam: int | None, nbest: int | None, length_
         print(f"predictions cut off at the length limit: {cut_off:,}", file=sys.stderr)
 
 
-def _evaluate(model: str, pairs: str, beam: int, length_penalty: float) -> None:
-    loaded, given = storage.load(model), read_pairs(pairs)
+def _evaluate(model: str, pairs: str, beam: int, length_penalty: float, device: str) -> None:
+    loaded, given = storage.load(model, device), read_pairs(pairs)
     print(f"{len(references(given)):,} sources: {loaded.evaluate(given, beam, length_penalty)}")
 
 
@@ -89,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--teacher-forcing", type=float, metavar="P", help="how often the decoder sees the true token (default: 1)")
     add = command.add_argument_group("model").add_argument
     add("--cell", choices=LAYERS, help="default: lstm")
-    add("--attention", choices=ATTENTIONS, help="default: dot")
+    add("--attention", choices=ATTENTIONS, help="default: general below 15,000 pairs, else dot")
     add("--layers", type=int, metavar="N", help="default: 1")
     add("--hidden-size", type=int, metavar="N", help="of the decoder, and of both encoder directions (default: 256)")
     add("--embedding-size", type=int, metavar="N", help="default: 32")
@@ -116,6 +117,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", nargs="?", default="-", help="default: standard input")
     predict.add_argument("--nbest", type=int, metavar="N", help="print up to N targets, each with its score")
     evaluate.add_argument("pairs", metavar="PAIRS", help=pairs_help)
+    for command in commands.choices.values():
+        command.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     return parser
 
 
@@ -130,7 +133,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 141
-    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
+    except (OSError, ValueError, FloatingPointError, MemoryError, mg.DeviceError) as error:
         named = isinstance(error, OSError) and error.filename
         print(f"error: {normalize(f'{error.filename}: {error.strerror}' if named else str(error))}", file=sys.stderr)  # type: ignore[union-attr]
         return 1

@@ -66,7 +66,7 @@ def gradient_norms(cell: Cell, x: tree.Tree) -> np.ndarray:
     of the gradient of the sum of the final state's first tensor, averaged over rows."""
     x, state, _ = prepare(cell, x, None)
     batch, time = tree.leaves(x)[0].shape[:2]
-    probes = tree.map(lambda t: mg.zeros((batch, time, *t.shape[1:]), t.dtype), state)
+    probes = tree.map(lambda t: mg.zeros((batch, time, *t.shape[1:]), t.dtype, t.device), state)
     gradients = mg.grad(lambda probes: tree.leaves(unroll(_Probed(cell), (x, probes))[1])[0].sum())(probes)
     flat = np.concatenate([g.numpy().reshape(batch, time, -1) for g in tree.leaves(gradients)], 2, dtype=float)
     return np.linalg.norm(flat, axis=2).mean(axis=0)

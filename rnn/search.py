@@ -45,6 +45,7 @@ class _Rows:
         self._decoding, self._width = decoding, width
         leaves = tree.leaves((decoding.state, decoding.context))
         self.ids = np.arange(len(leaves[0]) if leaves else np.size(decoding.start))
+        self._device = leaves[0].device if leaves else None
         self.limits = np.broadcast_to(decoding.max_length, self.ids.shape)
         if self.limits.dtype.kind not in "iu" or (self.limits < 0).any():
             raise ValueError(f"max_length must be whole numbers, 0 or more, not {decoding.max_length}")
@@ -55,7 +56,7 @@ class _Rows:
 
     def log_probabilities(self, tokens: np.ndarray) -> np.ndarray:
         """Take a step, and return (rows * width, vocabulary size), with -inf for banned tokens."""
-        logits, self._state = self._decoding.step(mg.tensor(tokens), self._state, self._context)
+        logits, self._state = self._decoding.step(mg.tensor(tokens, device=self._device), self._state, self._context)
         scores = mg.log_softmax(logits).numpy()
         if np.isnan(scores[:, 0]).any():
             raise FloatingPointError("the model's logits hold NaN or infinity, so there is no best token")
@@ -80,8 +81,7 @@ class _Rows:
 
 
 def _take(tensors: tree.Tree, rows: np.ndarray) -> tree.Tree:
-    ids = mg.tensor(rows)
-    return tree.map(lambda t: t[ids], tensors)
+    return tree.map(lambda t: t[rows], tensors)
 
 
 Prefix = Sequence[int] | Sequence[Sequence[int]]

@@ -133,10 +133,10 @@ class Decoder(Module):
 
     def _begin(self, state: Any, batch: int) -> tuple[States, Tensor | None]:
         """What a step carries: the layer's states and, with input feeding, the last features."""
-        dtype = self.embedding.weight.dtype
-        blank, given = mg.zeros((batch, 1), dtype), self.layer.checked_state(state).forward
+        like = self.embedding.weight.dtype, self.embedding.weight.device
+        blank, given = mg.zeros((batch, 1), *like), self.layer.checked_state(state).forward
         states = tuple(prepare(cell, blank, own)[1] for cell, own in zip(self.layer.cells, given))
-        return states, mg.zeros((batch, self.feature_size), dtype) if self.input_feeding else None
+        return states, mg.zeros((batch, self.feature_size), *like) if self.input_feeding else None
 
     def _memory(self, values: Tensor | None, lengths: ArrayLike | None) -> Memory | None:
         if self.attention is None:
@@ -191,8 +191,9 @@ class Decoder(Module):
             logits = self._logits(features)
             return (logits, weights), (inner, mg.argmax(logits, axis=-1))
 
-        forced = (mg.rand(ids.shape) < ratio) | (np.arange(ids.shape[1]) == 0)
-        carried = self._begin(state, len(ids)), mg.zeros(len(ids), mg.int64)
+        device = self.embedding.weight.device
+        forced = (mg.rand(ids.shape, device=device) < ratio) | (np.arange(ids.shape[1]) == 0)
+        carried = self._begin(state, len(ids)), mg.zeros(len(ids), mg.int64, device)
         (logits, weights), ((states, _), _) = mg.scan(step, (ids, forced), carried, lengths=lengths, eager=eager)
         return Decoded(logits, LayerState(states), weights)
 
@@ -227,7 +228,7 @@ class Bridge(Module):
         size = self._flat(encoded).shape[-1]
         self._wanted = tree.map(lambda t: t.numpy(), wanted)
         floats = [t for t in tree.leaves(wanted) if t.dtype.kind == "f"]
-        self.maps = [Linear(size, t.size).astype(t.dtype) for t in floats]
+        self.maps = [Linear(size, t.size).astype(t.dtype).to(t.device) for t in floats]
 
     @staticmethod
     def _flat(state: LayerState) -> Tensor:
@@ -239,7 +240,11 @@ class Bridge(Module):
 
         def start(like: np.ndarray) -> Tensor:
             shape = (len(flat), *like.shape[1:])
-            return mg.tanh(next(maps)(flat)).reshape(shape) if like.dtype.kind == "f" else mg.broadcast_to(like, shape)
+            return (
+                mg.tanh(next(maps)(flat)).reshape(shape)
+                if like.dtype.kind == "f"
+                else mg.broadcast_to(mg.tensor(like, device=flat.device), shape)
+            )
 
         return LayerState(tree.map(start, self._wanted))
 

@@ -15,6 +15,8 @@ from minigrad.optim import Optimizer, Schedule
 
 Batch = tuple[Any, ...]
 
+STEPS_BETWEEN_GPU_READS = 100  # each read waits for the GPU to finish its queue
+
 
 class Epoch(NamedTuple):
     number: int
@@ -67,11 +69,17 @@ def fit(
     for number in range(1, epochs + 1):
         started, total = time.perf_counter(), 0.0
         model.train()
+        unread: list[tuple[mg.Tensor, mg.Tensor]] = []
         with tqdm(batches, f"epoch {number}/{epochs}", leave=False, disable=None if progress else True) as bar:
             for i, batch in enumerate(bar, 1):
                 optimizer.lr = next(rates)
-                total += _update(loss(*batch), optimizer, clip, f"epoch {number}, batch {i}")
-                bar.set_postfix_str(f"loss {total / i:.4f}", refresh=False)
+                optimizer.zero_grad()
+                (value := loss(*batch)).backward()
+                unread.append((value.detach(), mg.optim.clip_grad_norm(optimizer.parameters, clip or math.inf)))
+                if value.device == "cpu" or len(unread) == STEPS_BETWEEN_GPU_READS or i == len(batches):
+                    total += _read_losses(unread, number, i)
+                    bar.set_postfix_str(f"loss {total / i:.4f}", refresh=False)
+                optimizer.step()
         model.eval()
         score = None if validation is None else _score(validation, loss)
         is_best = score is None or score <= best_score
@@ -92,17 +100,17 @@ def fit(
     return history
 
 
-def _update(loss: mg.Tensor, optimizer: Optimizer, clip: float | None, when: str) -> float:
-    optimizer.zero_grad()
-    loss.backward()
-    value, norm = loss.item(), mg.optim.clip_grad_norm(optimizer.parameters, clip or math.inf).item()
-    if not math.isfinite(value + norm):
-        raise FloatingPointError(
-            f"training stopped at {when}: the loss is {value} and the gradient's norm is {norm}. "
-            "Check the data, or lower the learning rate"
-        )
-    optimizer.step()
-    return value
+def _read_losses(unread: list[tuple[mg.Tensor, mg.Tensor]], epoch: int, batch: int) -> float:
+    """Empty a list of losses and gradient norms that ends at `batch`, and return the sum of the losses."""
+    steps = [(loss.item(), norm.item()) for loss, norm in unread]
+    unread.clear()
+    for number, (loss, norm) in enumerate(steps, batch + 1 - len(steps)):
+        if not math.isfinite(loss + norm):
+            raise FloatingPointError(
+                f"training stopped at epoch {epoch}, batch {number}: the loss is {loss} and the gradient's norm is "
+                f"{norm}. Check the data, or lower the learning rate"
+            )
+    return sum(loss for loss, _ in steps)
 
 
 def _score(validation: Any, loss: Callable[..., mg.Tensor]) -> float:

@@ -1,5 +1,25 @@
-"""Kernels and memory. The rest of minigrad reaches a backend only through the names that it exports."""
+"""Kernels and memory. A backend is a package with these names, and the rest of minigrad uses no others:
 
-from minigrad.backends import cpu as backend
+Buffer        pooled bytes with an `address`, which `write` and `read` copy from and to NumPy
+Program       instructions that run once
+LoopProgram   a step program, and how many tasks to share its rows among
+panel_width   how the matmul kernel wants a weight packed
+"""
 
-__all__ = ["backend"]
+import importlib
+from functools import cache
+from typing import Any
+
+DEVICES = ("cpu", "cuda")
+
+
+class DeviceError(RuntimeError):
+    """A device cannot be used. The message says what is missing."""
+
+
+@cache
+def backend(device: str) -> Any:
+    """The package for a device. Nothing of CUDA is imported before it is asked for."""
+    if device not in DEVICES:
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
+    return importlib.import_module(f"{__name__}.{device}")

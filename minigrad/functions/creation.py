@@ -7,7 +7,8 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import FLOAT32, INT64
 from minigrad.functions.shapes import broadcast_to
-from minigrad.tensors import Tensor, TensorLike, as_shape, check_device, check_dtype, promote, scalar, tensor
+from minigrad.tape import mode
+from minigrad.tensors import Tensor, TensorLike, as_shape, check_dtype, promote, scalar, tensor
 
 ShapeLike = int | Sequence[int]
 
@@ -20,9 +21,8 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of `shape` filled with one number, by default in that number's dtype."""
-    check_device(device)
     dtype = promote(fill_value)[0].dtype if dtype is None else check_dtype(dtype)
-    result = broadcast_to(scalar(fill_value, dtype), as_shape(shape))
+    result = broadcast_to(scalar(fill_value, dtype, device or mode.device), as_shape(shape))
     result.requires_grad = requires_grad
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from minigrad.arrays import BOOL, FLOAT32
 from minigrad.ops import elementwise as ops
 from minigrad.ops.base import Op
-from minigrad.tensors import Tensor, TensorLike, apply, promote
+from minigrad.tensors import Tensor, TensorLike, apply, beside, promote
 
 
 def _on_floats(op: Op, doc: str) -> Callable[[TensorLike], Tensor]:
@@ -45,7 +45,8 @@ def minimum(a: TensorLike, b: TensorLike) -> Tensor:
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
     """`a` where `condition` is true, and `b` elsewhere."""
-    return apply(ops.WHERE, (promote(condition)[0].astype(BOOL), *promote(a, b)))
+    a, b = promote(a, b, near=condition.device if isinstance(condition, Tensor) else None)
+    return apply(ops.WHERE, (beside(condition, a).astype(BOOL), a, b))
 
 
 def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:

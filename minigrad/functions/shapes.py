@@ -10,7 +10,7 @@ from minigrad.arrays import INT64, Region, Shape, broadcast_shapes
 from minigrad.ops.indexing import GATHER
 from minigrad.ops.shapes import Assemble, Broadcast, Reshape, Slice, Transpose
 from minigrad.subscripts import wrap_negative
-from minigrad.tensors import Axes, Tensor, TensorLike, as_axes, as_shape, promote
+from minigrad.tensors import Axes, Tensor, TensorLike, as_axes, as_shape, beside, promote
 
 
 def _along(shape: Shape, axis: int, span: range) -> Region:
@@ -110,7 +110,8 @@ def split(x: TensorLike, indices_or_sections: int | Sequence[int], axis: int = 0
 
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
     """Pick along one axis: `x` (..., n, ...) and integer `indices` (..., k, ...) -> (..., k, ...)."""
-    (x,), (indices,) = promote(x), promote(indices)
+    (x,) = promote(x, near=indices.device if isinstance(indices, Tensor) else None)
+    indices = beside(indices, x)
     if indices.dtype != INT64 or indices.ndim != x.ndim:
         raise IndexError(f"indices must be integers with {x.ndim} axes, not {indices.dtype} {indices.shape}")
     table, ids = (expand_dims(swapaxes(t, axis, -1), -1) for t in (x, indices))

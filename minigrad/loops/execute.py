@@ -11,112 +11,133 @@ from typing import Any
 import numpy as np
 
 from minigrad import eager
-from minigrad.arrays import ROWS, Array
+from minigrad.arrays import Array
 from minigrad.backends import backend
+from minigrad.backends.encoding import WORD, Task
 from minigrad.gradients import with_rule
+from minigrad.instructions import Builder
 from minigrad.loops.derive import Backward, Derivation
 from minigrad.loops.graph import Loop, Term, ancestors
 from minigrad.loops.program import StepProgram, saved_homes
 from minigrad.loops.rows import sized
 from minigrad.loops.schedule import Schedule, schedule
 from minigrad.loops.trace import Kind, Structure
+from minigrad.ops.base import Op
 from minigrad.ops.elementwise import ADD
 from minigrad.tape import mode
 from minigrad.tensors import Tensor
 
 # A block of steps should fit the L2 cache, yet have enough rows to repay reading the weights.
 BLOCK_BYTES, FEWEST_BLOCK_ROWS = 1 << 19, 240
-WORK_PER_THREAD = 1 << 19
-CACHED_WEIGHT_BYTES, ROWS_THAT_HIDE_WEIGHTS = 1 << 19, 8
+MOST_BYTES_OF_TOTALS = 1 << 29
+PAGE = 4096
 
 
 class Plan:
     """The programs for one step structure, each laid out when it is first needed."""
 
-    def __init__(self, structure: Structure, tracked: tuple[bool, ...]) -> None:
-        self.step = Derivation(structure, tracked)
+    def __init__(self, structure: Structure, tracked: tuple[bool, ...], device: str) -> None:
+        self.step, self.device = Derivation(structure, tracked), device
         self._homes, self.saved = saved_homes(self.step.saves)
-        self.forward, self.backward = cache(self._forward), cache(self._backward)
-        groups = self.forward(True, True).groups
-        lines = [(group.stepwise, line) for group in groups for line in group.instructions]
-        self._work = sum(math.prod(line.dims) // ROWS * (1 if line.kernel == "matmul" else 16) for _, line in lines)
-        weights = [line.operands[2] for stepwise, line in lines if stepwise and line.kernel == "matmul"]
-        self._weight_bytes = sum(math.prod(b.shape[2:]) * b.dtype.itemsize for b in weights if not b.strides[0])
+        self.forward, self.backward, self.literal = cache(self._forward), cache(self._backward), cache(self._literal)
+        # Each task sums the shared inputs' gradients in memory of its own.
+        shared = [x for x, is_tracked in zip(self.step.inputs, tracked) if is_tracked and x.kind is Kind.SHARED]
+        self._most_tasks = MOST_BYTES_OF_TOTALS // (1 + sum(math.prod(x.shape) * x.dtype.itemsize for x in shared))
+
+    def _literal(self, term: Term) -> Array:
+        return eager.from_numpy(eager.to_numpy(term.literal), term.dtype, self.device)  # type: ignore[arg-type]
 
     def _forward(self, outputs: bool, saves: bool) -> StepProgram:
         if saves and not self.step.saves:
             return self.forward(outputs, False)
         loop = Loop(self.step.carries, self.step.outputs if outputs else (), saves=self.step.saves if saves else ())
-        return StepProgram(loop, self._homes)
+        return StepProgram(loop, self._homes, self.device)
 
-    def _backward(self, present: tuple[int, ...]) -> tuple[Backward, StepProgram, list[Term]]:
+    def _backward(self, present: tuple[int, ...]) -> tuple[Backward, StepProgram, list[tuple[Term, Op]]]:
         backward = self.step.backward(present)
         shared = [g for x, g in zip(self.step.inputs, backward.gradients) if g and x.kind is Kind.SHARED]
         totals = set(backward.loop.totals)
-        epilogue = [term for term in ancestors(shared, totals) if term.op and term not in totals]
-        return backward, StepProgram(backward.loop, self._homes), epilogue
+        epilogue = [(term, term.op) for term in ancestors(shared, totals) if term.op and term not in totals]
+        return backward, StepProgram(backward.loop, self._homes, self.device), epilogue
 
-    def threads(self, batch: int, time: int) -> int:
-        """How many threads get rows of their own. With few rows and large weights it is better to keep the
-        rows together and share out the weights' columns, so that each share stays in its core's cache."""
-        count = max(1, min(backend.get_num_threads(), batch, self._work * batch * time // WORK_PER_THREAD))
-        is_weight_bound = self._weight_bytes > CACHED_WEIGHT_BYTES and batch < ROWS_THAT_HIDE_WEIGHTS * count
-        return 1 if is_weight_bound else count
+    def schedule(self, lengths: np.ndarray | None, batch: int, time: int, reverse: bool) -> Schedule:
+        tasks = max(1, min(self.forward(True, True).native.task_count(batch, time), self._most_tasks))
+        return schedule(lengths, batch, time, reverse, tasks, self.device)
 
 
 plan_for = lru_cache(maxsize=512)(Plan)
 
 
+def _buffer_per_task(order: Schedule, nbytes: int) -> tuple[Any, range]:
+    """A buffer with `nbytes` for each task, and each task's address. Threads that share a page slow each other."""
+    stride = -(-nbytes // PAGE) * PAGE + PAGE
+    buffer = backend(order.device).Buffer(stride * (len(order.shares) - 1) + nbytes)
+    return buffer, range(buffer.address, buffer.address + stride * len(order.shares), stride)
+
+
 class Pass:
     """One program bound to its inputs, to be run over one or more ranges of steps."""
 
-    def __init__(self, program: StepProgram, plan: Schedule, values: dict[Term, Array]) -> None:
-        self._program, self._schedule, self._values = program, plan, values
-        self._packs = [eager.packed(term.literal or values[term], matrix) for term, matrix in program.packs]
-        shapes = [((plan.batch, plan.time, *term.shape[1:]), term.dtype) for term in program.loop.outputs]
-        self.outputs = [_zeros(*spec) if plan.is_ragged else eager.empty(*spec) for spec in shapes]
+    def __init__(self, plan: Plan, program: StepProgram, order: Schedule, values: dict[Term, Array]) -> None:
+        self._program, self._schedule = program, order
+        self._values = values | {term: plan.literal(term) for term in program.reads if term.literal}
+        self._packs = [eager.packed(self._values[term], matrix) for term, matrix in program.packs]
+        new = eager.zeros if order.is_ragged else eager.empty
+        self.outputs = [
+            new((order.batch, order.time, *y.shape[1:]), y.dtype, order.device) for y in program.loop.outputs
+        ]
         self.sums: dict[Term, Array] = {}
 
-    def run(self, start: int, stop: int, carried: Sequence[Array], saved: Sequence[Any] = ()) -> list[Array]:
-        """Run steps `start` to `stop` from the given carries, and return the new ones."""
-        results = [eager.empty(x.shape, x.dtype) for x in carried]
+    def run(self, start: int, stop: int, carried: Sequence[Array], saved: Sequence[int] = ()) -> list[Array]:
+        """Run steps `start` to `stop` from the given carries, and return the new ones. `saved` has each task's address
+        for saved values."""
+        results = [eager.empty(x.shape, x.dtype, x.device) for x in carried]
         self.bind(start, stop, carried, results, saved)()
-        for term, x in self._partial_sums:
+        for term, x in [*self._row_totals, *((term, _sum_tasks(x)) for term, x in self._totals)]:
             self.sums[term] = eager.evaluate(ADD, (self.sums[term], x)) if term in self.sums else x
         return results
 
     def bind(
-        self, start: int, stop: int, carried: Sequence[Array], results: Sequence[Array], saved: Sequence[Any] = ()
+        self, start: int, stop: int, carried: Sequence[Array], results: Sequence[Array], saved: Sequence[int] = ()
     ) -> Callable[[], None]:
         """A function that runs those steps. It is valid while the arrays live, and until the next `bind`."""
-        program, loop, batch = self._program, self._program.loop, self._schedule.batch
+        program, loop, order, shares = self._program, self._program.loop, self._schedule, self._schedule.shares
         values = self._values | {before: x for (before, _), x in zip(loop.carries, carried)}
-        sums = [(term, eager.empty(sized(term.shape, batch), term.dtype)) for term in loop.row_totals]
-        arrays = [term.literal or values[term] for term in program.reads]
-        common = list(map(backend.address, [*arrays, *self.outputs, *results, *(x for _, x in sums)]))
-        packs = [buffer.address for buffer in self._packs]
-        wanted_rows = max(FEWEST_BLOCK_ROWS, BLOCK_BYTES // max(program.block.per_row, 1))
+        self._row_totals = [
+            (t, eager.empty(sized(t.shape, order.batch), t.dtype, order.device)) for t in loop.row_totals
+        ]
+        self._totals = [(t, eager.empty((len(shares), *t.shape), t.dtype, order.device)) for t in loop.totals]
+        arrays = [*map(values.__getitem__, program.reads), *self.outputs, *results, *(x for _, x in self._row_totals)]
+        common, packs = [x.address for x in arrays], [buffer.address for buffer in self._packs]
+        totals = [(x.address, x.strides[0] * x.dtype.itemsize) for _, x in self._totals]
 
+        # The first share is the largest.
+        wanted_rows = max(FEWEST_BLOCK_ROWS, BLOCK_BYTES // max(program.block.per_row, 1))
+        block_rows = max(shares[0].rows, min(wanted_rows, shares[0].tokens_between(start, stop)))
+        self._step_memory, step_bases = _buffer_per_task(order, program.step.nbytes(shares[0].rows))
+        self._block_memory, block_bases = _buffer_per_task(order, program.block.nbytes(block_rows))
         tasks = []
-        scratch: list[Any] = []
-        for i, share in enumerate(self._schedule.shares):
-            first, last = int(share.counts[start]), int(share.counts[stop])
-            block_rows = max(share.rows, min(wanted_rows, last - first))
-            step = backend.Buffer(program.step.nbytes(share.rows))
-            block = backend.Buffer(program.block.nbytes(block_rows))
-            totals = [eager.empty(term.shape, term.dtype) for term in loop.totals]
-            arenas = [step.address, block.address, saved[i].address if saved else 0]
-            bases = [*arenas, share.tokens + 8 * first, share.order, *common, *map(backend.address, totals), *packs]
+        for i, share in enumerate(shares):
+            arenas = step_bases[i], block_bases[i], saved[i] if saved else 0
+            lists = share.tokens + WORD * share.tokens_between(0, start), share.order
+            bases = [*arenas, *lists, *common, *[address + i * stride for address, stride in totals], *packs]
             steps = max(0, min(stop, share.steps) - start)  # none, if all of the share's rows have ended
-            tasks.append(backend.Task(share.starts + 8 * start, steps, share.rows, block_rows, bases))
-            scratch += step, block
-            sums += zip(loop.totals, totals)
-        self._scratch, self._partial_sums = scratch, sums
+            sizes = share.rows, block_rows, share.tokens_between(start, stop)
+            tasks.append(Task(share.counts[start:], share.starts + WORD * start, steps, sizes, bases))
         return program.native.bind(tasks)
 
 
-def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    return eager.evaluate(eager.Zeros(shape, dtype), ())
+def _sum_tasks(totals: Array) -> Array:
+    if totals.shape[0] == 1:
+        return totals.restrided(totals.shape[1:], totals.strides[1:])
+    return eager.evaluate(_add_along_first_axis, [totals])
+
+
+def _add_along_first_axis(build: Builder, x: Array) -> Array:
+    out, count = build.new(x.shape[1:], x.dtype), x.shape[0]
+    build.map("add", [out], [x.restrided(out.shape, x.strides[1:], i * x.strides[0]) for i in range(2)])
+    build.add_up(out, x.restrided((count - 2, *out.shape), x.strides, 2 * x.strides[0]))
+    return out
 
 
 class Run:
@@ -130,18 +151,18 @@ class Run:
         self._segments = list(pairwise([*range(0, order.steps, length), order.steps]))
         self._kept: list[Any] = []
 
-    def _room_to_save(self, start: int, stop: int) -> list[Any]:
-        shares = self._schedule.shares
-        return [backend.Buffer(self._plan.saved.nbytes(int(s.counts[stop] - s.counts[start]))) for s in shares]
+    def _room_to_save(self, start: int, stop: int) -> tuple[Any, range]:
+        tokens = self._schedule.shares[0].tokens_between(start, stop)
+        return _buffer_per_task(self._schedule, self._plan.saved.nbytes(tokens))
 
     def forward(self, is_tracked: bool) -> list[Array]:
         """The outputs, then the final state."""
         saves = is_tracked and not self._checkpoint
-        loop = Pass(self._plan.forward(True, saves), self._schedule, self._values)
+        loop = Pass(self._plan, self._plan.forward(True, saves), self._schedule, self._values)
         state = [self._values[before] for before, _ in self._plan.step.carries]
         for start, stop in self._segments:
             self._kept.append(self._room_to_save(start, stop) if saves else state)
-            state = loop.run(start, stop, state, self._kept[-1] if saves else ())
+            state = loop.run(start, stop, state, self._kept[-1][1] if saves else ())
         return [*loop.outputs, *state]
 
     def backward(self, given: dict[int, Tensor]) -> list[Tensor | None]:
@@ -151,22 +172,24 @@ class Run:
         backward, program, epilogue = self._plan.backward(tuple(sorted(i for i in given if i < count)))
         values = self._values | {seed: eager.contiguous(given[i].storage) for i, seed in backward.seeds.items()}
         carried = [
-            eager.contiguous(given[i].storage) if i in given else _zeros(values[before].shape, before.dtype)
+            eager.contiguous(given[i].storage)
+            if i in given
+            else eager.zeros(values[before].shape, before.dtype, order.device)
             for i, (before, _) in enumerate(step.carries, count)
             if before.dtype.kind == "f"
         ]
-        loop = Pass(program, order, values)
-        again = Pass(self._plan.forward(False, True), order, values) if self._checkpoint else None
+        loop = Pass(self._plan, program, order, values)
+        again = Pass(self._plan, self._plan.forward(False, True), order, values) if self._checkpoint else None
         for start, stop in reversed(self._segments):
             saved = self._kept.pop()
             if again:
                 state, saved = saved, self._room_to_save(start, stop)
-                again.run(start, stop, state, saved)
-            carried = loop.run(start, stop, carried, saved)
+                again.run(start, stop, state, saved[1])
+            carried = loop.run(start, stop, carried, saved[1])
 
         values |= loop.sums
-        for term in epilogue:
-            values[term] = eager.evaluate(term.op, [x.literal or values[x] for x in term.inputs])  # type: ignore[arg-type]
+        for term, op in epilogue:
+            values[term] = eager.evaluate(op, [self._plan.literal(x) if x.literal else values[x] for x in term.inputs])
         values.update(zip([before for before, _ in program.loop.carries], carried))
         sequences = dict(zip(program.loop.outputs, loop.outputs))
         return [
@@ -184,13 +207,11 @@ def execute(
 ) -> list[Tensor]:
     """Run a traced step on its inputs, the first of which is a sequence. Returns outputs, then states."""
     parents = [x.node if mode.recording else None for x in inputs]
-    plan = plan_for(structure, tuple(parent is not None for parent in parents))
-    batch, time = inputs[0].shape[:2]
-    is_tracked = any(parents)
-    run = Run(
-        plan,
-        schedule(lengths, batch, time, reverse, plan.threads(batch, time)),
-        inputs,
-        checkpoint and is_tracked,
-    )
+    device, is_tracked = inputs[0].device, any(parents)
+    for x in inputs:
+        if x.device != device:
+            raise eager.mixed_devices(device, x.device)
+    plan = plan_for(structure, tuple(parent is not None for parent in parents), device)
+    order = plan.schedule(lengths, inputs[0].shape[0], inputs[0].shape[1], reverse)
+    run = Run(plan, order, inputs, checkpoint and is_tracked)
     return with_rule(run.forward(is_tracked), parents, run.backward)

@@ -1,6 +1,7 @@
 """A step's plan as text."""
 
 import re
+from typing import Any
 
 from minigrad import tree
 from minigrad.arrays import ROWS
@@ -30,9 +31,9 @@ def explain(step: Step, xs: tree.Tree, state: tree.Tree) -> str:
         traced = checked_trace(step, xs, state, max(batch, 1))
     if traced is None:
         return "a plain Python loop: see the warning for the reason"
-    inputs = [*tree.leaves((xs, state)), *traced[1].captured]
+    inputs: list[Any] = [*tree.leaves((xs, state)), *traced[1].captured]
     tracked = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    plan = plan_for(traced[1].structure, tracked)
+    plan = plan_for(traced[1].structure, tracked, inputs[0].device)
     names: dict[Term, str] = {}
     lines = ["forward", *_describe(plan.forward(True, True), names)]
     if any(tracked):

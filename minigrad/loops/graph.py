@@ -22,6 +22,8 @@ _numbers = itertools.count()
 class Term:
     """One value of a step: an input of some kind, or an op on older terms."""
 
+    device = "cpu"  # a graph serves any device, and a plan moves its literals
+
     def __init__(self, spec: Spec, op: Op | None = None, inputs: Sequence[Term] = (), kind: Kind | None = None) -> None:
         self.shape, self.dtype = spec
         self.op, self.inputs, self.kind, self.number = op, tuple(inputs), kind, next(_numbers)

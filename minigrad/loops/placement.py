@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from minigrad.arrays import ROWS
+from minigrad.backends.memory import CACHE_LINE
 from minigrad.instructions import Arena, Group, Slot
 
-CACHE_LINE = 64
 BASES = {Arena.STEP: 0, Arena.BLOCK: 1, Arena.SEQUENCE: 2}
 
 

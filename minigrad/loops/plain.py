@@ -12,7 +12,7 @@ from minigrad.functions.elementwise import where
 from minigrad.functions.shapes import stack
 from minigrad.gradients import no_grad
 from minigrad.random import StepNoise, source
-from minigrad.tape import mode
+from minigrad.tape import mode, on_device
 from minigrad.tensors import Tensor, tensor
 
 Step = Callable[[tree.Tree, tree.Tree], tuple[tree.Tree, tree.Tree]]
@@ -24,7 +24,8 @@ def _spec(x: Tensor) -> list[object]:
 
 def call_step(step: Step, x: tree.Tree, state: tree.Tree, batch: int) -> tuple[tree.Tree, tree.Tree]:
     """Call the step, and check what it returns."""
-    result = step(x, state)
+    with on_device(tree.leaves(x)[0].device):
+        result = step(x, state)
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"a step must return (output, state), not {type(result).__name__}")
     for y in tree.leaves(result):
@@ -38,10 +39,10 @@ def call_step(step: Step, x: tree.Tree, state: tree.Tree, batch: int) -> tuple[t
     return result
 
 
-def noise_keys(first: int, batch: int, times: np.ndarray | None) -> Tensor:
+def noise_keys(first: int, batch: int, times: np.ndarray | None, device: str) -> Tensor:
     """Random keys (batch, 1) for whole sequences, or (batch, n, 1) for the steps at `times` (batch or 1, n)."""
     rows = first + np.arange(batch)[:, None]
-    return tensor(rows if times is None else (rows + (times + 1) * batch)[..., None])
+    return tensor(rows if times is None else (rows + (times + 1) * batch)[..., None], device=device)
 
 
 def _by_row(condition: np.ndarray, a: Tensor, b: Tensor) -> Tensor:
@@ -53,13 +54,13 @@ def plain_loop(
 ) -> tuple[tree.Tree, tree.Tree]:
     """A row that has ended repeats its last real step, and its results are dropped. Feeding it padding and
     masking afterwards would put 0 * NaN into the gradients."""
-    batch, total = tree.leaves(xs)[0].shape[:2]
+    (batch, total), device = tree.leaves(xs)[0].shape[:2], tree.leaves(xs)[0].device
     ends = (np.full(batch, total) if lengths is None else lengths)[:, None]
     first_key = cache(source.key)
 
     def call(x: tree.Tree, state: tree.Tree, times: np.ndarray) -> tuple[tree.Tree, tree.Tree]:
         def keys(per_sequence: bool) -> Tensor:
-            return noise_keys(first_key(), batch, None if per_sequence else times[:, None]).reshape(batch, 1)
+            return noise_keys(first_key(), batch, None if per_sequence else times[:, None], device).reshape(batch, 1)
 
         noise, mode.noise = mode.noise, StepNoise(batch, keys, itertools.count())
         try:
@@ -69,8 +70,8 @@ def plain_loop(
 
     if not ends.any():
         with no_grad():  # only to learn the outputs' shapes
-            y, _ = call(tree.map(lambda x: zeros((batch, *x.shape[2:]), x.dtype), xs), state, ends[:, 0])
-        return tree.map(lambda t: zeros((batch, total, *t.shape[1:]), t.dtype), y), state
+            y, _ = call(tree.map(lambda x: zeros((batch, *x.shape[2:]), x.dtype, device), xs), state, ends[:, 0])
+        return tree.map(lambda t: zeros((batch, total, *t.shape[1:]), t.dtype, device), y), state
 
     def times_of(steps: np.ndarray) -> np.ndarray:
         """The time (batch, n) that each row reads at these steps. It also maps times back to steps."""

@@ -8,10 +8,11 @@ import numpy as np
 
 from minigrad.arrays import INT64, ROWS, Array, Layout, Shape
 from minigrad.backends import backend
+from minigrad.backends.memory import CACHE_LINE
 from minigrad.instructions import Arena, Builder, Group, Instruction, Slot
 from minigrad.loops.graph import Loop, Term
 from minigrad.loops.hoist import Stage, count_uses, hoist
-from minigrad.loops.placement import BASES, CACHE_LINE, Space, place_temporaries
+from minigrad.loops.placement import BASES, Space, place_temporaries
 from minigrad.loops.trace import Kind
 from minigrad.ops.base import Summation, View
 from minigrad.ops.shapes import Assemble, Reshape, Transpose
@@ -39,10 +40,10 @@ class StepProgram:
     """A loop that is ready to run. After the arenas and the schedule, its bases are: the arrays of `reads`;
     the outputs, final carries and row totals; the totals; and the `packs`."""
 
-    def __init__(self, loop: Loop, saved: dict[Term, Array]) -> None:
+    def __init__(self, loop: Loop, saved: dict[Term, Array], device: str) -> None:
         self.loop = loop
         self.reads: list[Term] = []
-        self.recipes, self._build = hoist(loop), Builder()
+        self.recipes, self._build = hoist(loop), Builder(device)
         self._enter, self._leave = Builder(), Builder()
         self._read_slots: list[Slot] = []
         self._lasting: list[Slot] = []
@@ -59,7 +60,7 @@ class StepProgram:
         self.groups = [Group(stepwise, [line for _, line in run]) for stepwise, run in groupby(body, lambda x: x[0])]
         place_temporaries(self.groups, self.step, self.block)
         ends = [Group(False, build.instructions) for build in (self._enter, self._leave)]
-        self.native = backend.LoopProgram([ends[0], *self.groups, ends[1]], loop.is_backward)
+        self.native = backend(device).LoopProgram([ends[0], *self.groups, ends[1]], loop.is_backward)
 
     def _lower(self, saved: dict[Term, Array], written: list[Slot]) -> list[tuple[bool, Instruction]]:
         """The instructions of a step, each with whether it must run one step at a time."""

@@ -51,9 +51,10 @@ def scan(
         return plain_loop(step, xs, state, ends, reverse)
 
     sequences, states = tree.leaves(xs), tree.leaves(state)
+    device = sequences[0].device
     if key is not None:
         shapes = [(x.shape[2:], x.dtype) for x in sequences] + [(x.shape, x.dtype) for x in states]
-        context = mode.recording, mode.inferring, batch, tree.structure((xs, state))
+        context = mode.recording, mode.inferring, device, batch, tree.structure((xs, state))
         key = (key, getattr(step, "__code__", type(step)), *context, *shapes)
     replay = _replays.get(key)
     trace = replay() if replay else None
@@ -68,7 +69,7 @@ def scan(
 
     first_key = source.key() if trace.is_random else 0
     captured = [
-        noise_keys(first_key, batch, None if x else np.arange(time)[None]) if isinstance(x, bool) else x
+        noise_keys(first_key, batch, None if x else np.arange(time)[None], device) if isinstance(x, bool) else x
         for x in trace.captured
     ]
     results = execute(trace.structure, [*sequences, *states, *captured], ends, reverse, checkpoint)
@@ -77,7 +78,8 @@ def scan(
 
 def checked_arguments(xs: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree.Tree, int, int]:
     """The sequences and the state as tensors, then the batch size and the length."""
-    xs, state = tree.map(lambda x: x if isinstance(x, Tensor) else tensor(x), (xs, state))
+    device = next((x.device for x in tree.leaves((xs, state)) if isinstance(x, Tensor)), None)
+    xs, state = tree.map(lambda x: x if isinstance(x, Tensor) else tensor(x, device=device), (xs, state))
     sequences = tree.leaves(xs)
     if not sequences or any(x.ndim < 2 or x.shape[:2] != sequences[0].shape[:2] for x in sequences):
         shapes = [x.shape for x in sequences]

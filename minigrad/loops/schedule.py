@@ -1,4 +1,4 @@
-"""Deals the rows of a batch to threads, and lists each thread's real tokens in the order it visits them.
+"""Deals the rows of a batch to tasks, and lists each task's real tokens in the order it visits them.
 
 Rows are sorted by length, so those still running at a step are always the first few. Padding is in no list.
 """
@@ -10,11 +10,10 @@ import numpy as np
 
 from minigrad import eager
 from minigrad.arrays import INT64
-from minigrad.backends import backend
 
 
 class Share(NamedTuple):
-    """One thread's rows. The last three fields are addresses."""
+    """One task's rows. The last three fields are addresses on the device."""
 
     rows: int
     steps: int
@@ -25,32 +24,39 @@ class Share(NamedTuple):
     tokens: int
     """Each token's index in a (batch * time) array."""
 
+    def tokens_between(self, start: int, stop: int) -> int:
+        return self.counts.item(stop) - self.counts.item(start)
+
 
 class Schedule:
-    def __init__(self, lengths: np.ndarray, time: int, reverse: bool, threads: int) -> None:
-        self.batch, self.time, self.steps = len(lengths), time, int(lengths.max())
+    def __init__(self, lengths: np.ndarray, time: int, reverse: bool, tasks: int, device: str) -> None:
+        self.batch, self.time, self.steps, self.device = len(lengths), time, int(lengths.max()), device
         self.is_ragged = int(lengths.min()) < time
-        by_length, steps = np.argsort(-lengths, kind="stable"), np.arange(self.steps)[:, None]
-        self._arrays, self.shares = [], []
-        for thread in range(threads):
-            order = by_length[thread::threads]
-            ends = lengths[order]
-            running = steps < ends
-            tokens = (order * time + ends - 1 - steps if reverse else order * time + steps)[running]
-            counts = np.zeros(self.steps + 1, INT64)
-            running.sum(axis=1).cumsum(out=counts[1:])
-            self._arrays.append(eager.from_numpy(np.concatenate([counts, order, tokens]), INT64))
-            starts = backend.address(self._arrays[-1])
-            first_row = starts + counts.nbytes
-            self.shares.append(Share(len(order), int(ends[0]), counts, starts, first_row, first_row + order.nbytes))
+        # Empty rows fill up the last round of the deal, so that all tasks fit one array (tasks, steps, rows).
+        lengths = np.concatenate([lengths, np.zeros(-self.batch % tasks, INT64)])
+        order = np.argsort(-lengths, kind="stable").reshape(-1, tasks).T
+        ends, steps = lengths[order][:, None], np.arange(self.steps)[:, None]
+        running, firsts = steps < ends, order[:, None] * time
+        tokens = (firsts + ends - 1 - steps if reverse else firsts + steps)[running]
+        counts = np.zeros((tasks, self.steps + 1), INT64)
+        running.sum(axis=2).cumsum(axis=1, out=counts[:, 1:])
+
+        self._words = eager.from_numpy(np.concatenate([counts.ravel(), order.ravel(), tokens]), INT64, device)
+        starts = self._words.address
+        rows, first_token = starts + counts.nbytes, starts + counts.nbytes + order.nbytes
+        self.shares = []
+        for task, (longest, own) in enumerate(zip(ends[:, 0, 0].tolist(), counts)):
+            addresses = starts + task * own.nbytes, rows + task * order[0].nbytes, first_token
+            self.shares.append(Share(len(range(task, self.batch, tasks)), longest, own, *addresses))
+            first_token += int(own[-1]) * INT64.itemsize
 
 
 @lru_cache(maxsize=8)
-def _remembered(lengths: bytes | int, time: int, reverse: bool, threads: int) -> Schedule:
+def _remembered(lengths: bytes | int, time: int, reverse: bool, tasks: int, device: str) -> Schedule:
     values = np.full(lengths, time) if isinstance(lengths, int) else np.frombuffer(lengths, INT64)
-    return Schedule(values, time, reverse, threads)
+    return Schedule(values, time, reverse, tasks, device)
 
 
-def schedule(lengths: np.ndarray | None, batch: int, time: int, reverse: bool, threads: int) -> Schedule:
+def schedule(lengths: np.ndarray | None, batch: int, time: int, reverse: bool, tasks: int, device: str) -> Schedule:
     """The schedule of a batch. The layers of a stack share one."""
-    return _remembered(batch if lengths is None else lengths.tobytes(), time, reverse, threads)
+    return _remembered(batch if lengths is None else lengths.tobytes(), time, reverse, tasks, device)

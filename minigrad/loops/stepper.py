@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from minigrad import eager, tree
-from minigrad.backends import backend
 from minigrad.loops.execute import Pass, plan_for
-from minigrad.loops.plain import Step, plain_loop
-from minigrad.loops.scan import checked_arguments
-from minigrad.loops.schedule import schedule
+from minigrad.loops.plain import Step
+from minigrad.loops.scan import checked_arguments, scan
 from minigrad.loops.trace import Replay
 from minigrad.loops.vetting import checked_trace
 from minigrad.nn.module import inference
@@ -24,34 +22,43 @@ class Stepper:
     """
 
     def __init__(self, step: Step, x: tree.Tree, state: tree.Tree) -> None:
-        xs, state, self._batch, _ = checked_arguments(tree.map(lambda t: tensor(t)[:, None], x), state)
-        self._step, self._xs = step, tree.map(lambda t: Tensor(eager.copy(t.storage)), xs)
+        xs, state, self._batch, _ = checked_arguments(
+            tree.map(lambda t: t[:, None] if isinstance(t, Tensor) else np.asarray(t, tensor(t).dtype)[:, None], x),
+            state,
+        )
+        self._step, self._xs = step, tree.map(lambda t: tensor(t, device="cpu"), xs)
+        self._device = tree.leaves(xs)[0].device
         self._state = tree.map(lambda t: Tensor(eager.copy(t.storage)), state)
-        self._inputs = [backend.as_numpy(t.storage)[:, 0] for t in tree.leaves(self._xs)]
+        self._inputs = [t.storage.buffer.view(t.storage)[:, 0] for t in tree.leaves(self._xs)]
         self._bind()
 
     def _bind(self) -> None:
-        with inference():
-            traced = checked_trace(self._step, self._xs, self._state, self._batch) if self._batch else None
         self._watched: list[tuple[Tensor, Any]] = []
-        self._run = self._run_plainly
+        self._run, self._is_plain = self._run_unbound, False
+        if self._device != "cpu" or not self._batch:
+            return
+        with inference():
+            traced = checked_trace(self._step, self._xs, self._state, self._batch)
+        self._is_plain = traced is None
         if traced is None or traced[1].is_random or traced[0].has_read_values:
             return
         tracer, trace = traced
         self._watched = [(x, x.storage) for x in Replay(tracer, trace).sources() if type(x) is not Tensor]
         given: list[Any] = [*tree.leaves((self._xs, self._state)), *trace.captured]
-        plan = plan_for(trace.structure, (False,) * len(given))
+        plan = plan_for(trace.structure, (False,) * len(given), "cpu")
+        if others := {x.device for x in given} - {"cpu"}:
+            raise eager.mixed_devices(others.pop(), "cpu")
         values = {term: eager.contiguous(x.storage) for term, x in zip(plan.step.inputs, given)}
-        order = schedule(None, self._batch, 1, False, plan.threads(self._batch, 1))
-        self._pass = Pass(plan.forward(True, False), order, values)
+        self._pass = Pass(plan, plan.forward(True, False), plan.schedule(None, self._batch, 1, False), values)
         state = [x.storage for x in tree.leaves(self._state)]
         self._run = self._pass.bind(0, 1, state, state)  # type: ignore[assignment]
-        self._outputs = tree.unflatten(trace.output_tree, [backend.as_numpy(y)[:, 0] for y in self._pass.outputs])
+        self._outputs = tree.unflatten(trace.output_tree, [y.buffer.view(y)[:, 0] for y in self._pass.outputs])
 
-    def _run_plainly(self) -> None:
-        xs, state = tree.map(tensor, (self._xs, self._state))
+    def _run_unbound(self) -> None:
+        """For a step whose call cannot be prepared once and for all."""
+        xs = tree.map(lambda x: tensor(x, device=self._device), self._xs)
         with inference():
-            ys, self._state = plain_loop(self._step, xs, state, None, False)
+            ys, self._state = scan(self._step, xs, self._state, eager=self._is_plain)
         self._outputs = tree.map(lambda y: y.numpy()[:, 0], ys)
 
     @property

@@ -70,12 +70,19 @@ class Untraceable(BaseException):
     """The step needs the plain loop. Not an Exception, so that the step's own handlers let it through."""
 
 
+class Identity:
+    """Stands for a tracer in its symbols, which must not keep the tracer alive."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+
 class Symbol:
     """The storage of a traced tensor."""
 
     __slots__ = ("dtype", "line", "shape", "spec", "tracer")
 
-    def __init__(self, tracer: object, line: int, spec: Spec, shape: Shape) -> None:
+    def __init__(self, tracer: Identity, line: int, spec: Spec, shape: Shape) -> None:
         self.tracer, self.line, self.spec, self.shape, self.dtype = tracer, line, spec, shape, spec.dtype
 
     @property
@@ -83,6 +90,10 @@ class Symbol:
         raise SideEffectError("kept one of its tensors, which is now used outside that call of the step")
 
     buffer = strides = layout
+
+    @property
+    def device(self) -> str:
+        return self.tracer.device
 
 
 class Trace(NamedTuple):
@@ -102,8 +113,8 @@ class Tracer:
     """Takes the ops of a step. Those that involve no traced tensor run at once: they are the same at every
     step, so this hoists them."""
 
-    def __init__(self, batch: int) -> None:
-        self.batch, self.identity = batch, object()
+    def __init__(self, batch: int, device: str) -> None:
+        self.batch, self.identity = batch, Identity(device)
         self.lines: list[Input | Line | Seed | Custom] = []
         self.captured: list[Tensor | bool] = []
         self.invariants: dict[Tensor, tuple[Op, Sequence[Tensor], bool]] = {}

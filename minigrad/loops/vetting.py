@@ -21,7 +21,7 @@ def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int) -> tu
     """The step's trace, or None, after a warning, if it needs the plain loop."""
 
     def attempt() -> tuple[Tracer, Any, list[str]]:
-        tracer, before = Tracer(batch), Snapshot(step)
+        tracer, before = Tracer(batch, tree.leaves(xs)[0].device), Snapshot(step)
         try:
             result: Any = tracer.run(step, xs, state)
         except Untraceable as refusal:

@@ -16,7 +16,7 @@ from minigrad.ops.indexing import GATHER
 from minigrad.ops.matmul import MATMUL
 from minigrad.random import uniform
 from minigrad.tape import mode
-from minigrad.tensors import Tensor, TensorLike, promote
+from minigrad.tensors import Tensor, TensorLike, beside, promote
 
 
 def check_sizes(**sizes: int) -> None:
@@ -26,9 +26,9 @@ def check_sizes(**sizes: int) -> None:
             raise ValueError(f"{name} must be a positive integer, not {size!r}")
 
 
-def as_ids(ids: TensorLike) -> Tensor:
-    """An int64 tensor, or an error that names an id which is not an integer."""
-    (ids,) = promote(ids)
+def as_ids(ids: TensorLike, other: Tensor) -> Tensor:
+    """An int64 tensor beside `other`, or an error that names an id which is not an integer."""
+    ids = beside(ids, other)
     if ids.dtype != INT64 and ids.size:
         values = ids.numpy().ravel()
         example = values[(values != np.round(values.astype(float))).argmax()]
@@ -72,7 +72,7 @@ class Embedding(Module):
             self.weight.assign(where(np.arange(num_embeddings)[:, None] == self.padding_idx, 0, self.weight))
 
     def forward(self, ids: TensorLike) -> Tensor:
-        ids = as_ids(ids)
+        ids = as_ids(ids, self.weight)
         column = ids.reshape(ids.size, 1)
         rows = GATHER(self.weight, column)
         if self.padding_idx is not None and mode.recording:
@@ -124,7 +124,7 @@ class Dropout(Module):
         x, rate = promote(x, self.p, least=np.dtype("float32"))
         has_time = self.per_sequence and mode.noise is None and x.ndim > 2
         shape = (x.shape[0], 1, *x.shape[2:]) if has_time else x.shape
-        return DROPOUT(x, uniform(shape, x.dtype, self.per_sequence), rate)
+        return DROPOUT(x, uniform(shape, x.dtype, x.device, self.per_sequence), rate)
 
 
 class Sequential(Module):

@@ -3,17 +3,17 @@
 
 from collections.abc import Callable
 
-from minigrad.arrays import BOOL, FLOAT32, Shape, broadcast_shapes
+from minigrad.arrays import BOOL, FLOAT32, broadcast_shapes
 from minigrad.functions.creation import full
 from minigrad.functions.elementwise import maximum, softplus, where
 from minigrad.functions.shapes import broadcast_to
 from minigrad.nn.layers import as_ids
 from minigrad.ops.reductions import CROSS_ENTROPY
-from minigrad.tensors import Tensor, TensorLike, promote
+from minigrad.tensors import Tensor, TensorLike, beside, promote
 
 
-def _spread(mask: TensorLike, shape: Shape) -> Tensor:
-    keep = promote(mask)[0].astype(BOOL)
+def _spread(mask: TensorLike, over: Tensor) -> Tensor:
+    keep, shape = beside(mask, over).astype(BOOL), over.shape
     padded = keep.shape + (1,) * (len(shape) - keep.ndim)
     if len(padded) != len(shape) or any(size not in (1, wanted) for size, wanted in zip(padded, shape)):
         raise ValueError(f"a mask of shape {keep.shape} does not cover the leading axes of shape {shape}")
@@ -40,17 +40,20 @@ def cross_entropy(
     reduction: str = "mean",
 ) -> Tensor:
     """The negative log-probability of integer `targets` (...) under `logits` (..., classes)."""
-    (logits,), targets = promote(logits, least=FLOAT32), as_ids(targets)
+    (logits,) = promote(logits, least=FLOAT32)
+    targets = as_ids(targets, logits)
     if not logits.shape or targets.shape != logits.shape[:-1]:
         raise ValueError(f"logits {logits.shape} need targets of shape {logits.shape[:-1]}, not {targets.shape}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
-    keep = None if mask is None else _spread(mask, targets.shape)
+    keep = None if mask is None else _spread(mask, targets)
     if ignore_index is not None:
         keep = targets != ignore_index if keep is None else keep & (targets != ignore_index)
     column = (*targets.shape, 1)
-    counted = full((1,), True) if keep is None else keep.reshape(column)
-    losses = CROSS_ENTROPY(logits, targets.reshape(column), counted, full((1,), label_smoothing, logits.dtype))
+    counted = full((1,), True, BOOL, logits.device) if keep is None else keep.reshape(column)
+    losses = CROSS_ENTROPY(
+        logits, targets.reshape(column), counted, full((1,), label_smoothing, logits.dtype, logits.device)
+    )
     return _reduce(losses.reshape(targets.shape), keep, reduction)
 
 
@@ -66,7 +69,7 @@ def _pairwise(
         raise ValueError(f"predictions of shape {a.shape} and targets of shape {b.shape} must have one shape")
     if mask is None:
         return _reduce(loss(a, b), None, reduction)
-    keep = _spread(mask, a.shape)
+    keep = _spread(mask, a)
     return _reduce(where(keep, loss(where(keep, a, 0), where(keep, b, 0)), 0), keep, reduction)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from minigrad.arrays import FLOAT32, Array
 from minigrad.gradients import no_grad
 from minigrad.tape import mode
-from minigrad.tensors import Tensor, TensorLike, check_device, check_dtype, tensor
+from minigrad.tensors import Tensor, TensorLike, check_dtype, tensor
 
 
 class Parameter(Tensor):
@@ -27,7 +27,7 @@ class Parameter(Tensor):
 
     def assign(self, value: TensorLike) -> None:
         """Replace the values with others of the same shape. Results already computed keep the old ones."""
-        new = tensor(value, self.dtype)
+        new = tensor(value, self.dtype, self.device)
         if new.shape != self.shape:
             raise ValueError(f"cannot assign shape {new.shape} to a parameter of shape {self.shape}")
         self.adopt(new.storage)
@@ -38,7 +38,7 @@ class Parameter(Tensor):
         self.storage, self.dtype = storage, storage.dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parameter, (self.numpy(), self.dtype, self.requires_grad)
+        return Parameter, (self.detach(), self.dtype, self.requires_grad)
 
 
 class Module:
@@ -93,9 +93,9 @@ class Module:
         """Each parameter once."""
         return [parameter for _, parameter in self.named_parameters()]
 
-    def parameter_dtype(self) -> np.dtype | None:
-        """The dtype of the first float parameter, if there is one."""
-        return next((parameter.dtype for _, parameter in self._walk() if parameter.dtype.kind == "f"), None)
+    def first_parameter(self) -> Parameter | None:
+        """The first float parameter, if there is one. It shows the module's dtype and device."""
+        return next((parameter for _, parameter in self._walk() if parameter.dtype.kind == "f"), None)
 
     def modules(self) -> list[Module]:
         """This module and every module inside it, each once."""
@@ -118,7 +118,7 @@ class Module:
         problems = [f"unexpected key {name!r}" for name in state if name not in names]
         for name, parameter in names.items():
             if name in state:
-                value = tensor(state[name], parameter.dtype).numpy()
+                value = tensor(state[name], parameter.dtype, "cpu").numpy()
                 other, earlier = values.setdefault(parameter, (name, value))
                 if value.shape != parameter.shape:
                     problems.append(f"{name!r} has shape {value.shape}, not {parameter.shape}")
@@ -146,8 +146,12 @@ class Module:
         return self.train(False)
 
     def to(self, device: str) -> Self:
-        """Move the parameters to `device`, in place."""
-        check_device(device)
+        """Move the parameters and their gradients to `device`, in place."""
+        moved = [(parameter, parameter.detach().to(device)) for parameter in self.parameters()]
+        for parameter, values in moved:
+            if values.storage is not parameter.storage:
+                parameter.adopt(values.storage)
+                parameter.grad = None if parameter.grad is None else parameter.grad.to(device)
         return self
 
     def astype(self, dtype: DTypeLike) -> Self:

@@ -95,7 +95,7 @@ def _dot_products(build: Builder, out: Array, a: Array, b: Array, addend: list[A
 def _in_panels(build: Builder, b: Array, rows: int) -> Array:
     """`b` in a layout that the kernel can read: packed if that pays, and otherwise row-major."""
     depth, columns = b.shape[-2:]
-    width = backend.panel_width(b.dtype, columns)
+    width = backend(build.device).panel_width(b.dtype, columns)
     pays = (b.strides[-1] != 1 and columns > 1) or (rows >= ROWS_WORTH_PACKING and columns > width)
     if pays and len(b.shape) == 2 and b.buffer.is_constant:
         return Array(build.packed(b), Layout(b.shape, (width, depth), b.dtype))
@@ -105,7 +105,7 @@ def _in_panels(build: Builder, b: Array, rows: int) -> Array:
 def pack(build: Builder, b: Array) -> Array:
     """A matrix (depth, columns) as panels (panels, depth, width). The last one may be partly unused."""
     depth, columns = b.shape
-    width = backend.panel_width(b.dtype, columns)
+    width = backend(build.device).panel_width(b.dtype, columns)
     whole, left = divmod(columns, width)
     panels = build.new((whole + bool(left), depth, width), b.dtype)
     strides = (width * b.strides[1], *b.strides)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -29,7 +30,7 @@ class Sum(Summation):
         return _reduced(inputs[0].shape, self.axes), inputs[0].dtype
 
     def accumulate(self, build: Builder, out: Array, *inputs: Array) -> None:
-        build.fold("add", out, inputs[0])
+        build.add_up(out, inputs[0])
 
     def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         return Broadcast(inputs[0].shape)(g)
@@ -57,8 +58,11 @@ class Extreme(Op):
         return _reduced(x.shape, self.axes), x.dtype
 
     def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
-        build.copy(out, inputs[0].sliced(tuple(map(range, out.shape))))
-        build.fold(self.formula, out, inputs[0])
+        (x,) = inputs
+        kept = [axis for axis in range(len(x.shape)) if axis not in self.axes]
+        shape = (*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in self.axes))
+        rows = Reshape(shape).view(build, x.transposed([*kept, *self.axes]))
+        build.rows(f"row_{self.formula}", out.restrided((*shape[:-1], 1), [*(out.strides[i] for i in kept), 0]), rows)
 
     def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         hits = (inputs[0] == y).astype(g.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from minigrad import eager
 from minigrad.arrays import FLOAT32, FLOAT64, Array
-from minigrad.functions.elementwise import clip
+from minigrad.functions.elementwise import clip, sqrt, where
 from minigrad.instructions import Builder
 from minigrad.ops.shapes import Reshape
 from minigrad.tensors import Tensor, scalar
@@ -23,22 +23,23 @@ def _sum_of_squares(build: Builder, *gradients: Array) -> Array:
     total = build.new((1,), FLOAT64)
     build.map("zero", [total])
     for g in gradients:
-        rows = math.gcd(math.prod(g.shape), 16)  # rows can go to different threads
-        if 0 not in g.shape:
-            parts = build.new((rows, 1), FLOAT64)
-            build.rows("sum_squares", parts, Reshape((rows, math.prod(g.shape) // rows)).view(build, g))
-            build.fold("add", total, parts)
+        build.rows("sum_squares", total, Reshape((math.prod(g.shape),)).view(build, g))
     return total
 
 
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
     """Scale all gradients so that their joint 2-norm is at most `max_norm`. Returns the norm they had (0-d)."""
     pairs = _with_gradients(parameters, max_norm)
-    norm = math.sqrt(Tensor(eager.evaluate(_sum_of_squares, [g.storage for _, g in pairs])).item())
-    if norm > max_norm:
+    if not pairs:
+        return scalar(0, FLOAT32, "cpu")
+    # The norm stays on its device: reading it would make a GPU wait.
+    norm = sqrt(Tensor(eager.evaluate(_sum_of_squares, [g.storage for _, g in pairs])).reshape(()))
+    scale = where(norm > max_norm, max_norm / (norm + 1e-6), 1)
+    if max_norm < math.inf:
+        scales = {dtype: scale.astype(dtype) for dtype in {g.dtype for _, g in pairs}}
         for p, g in pairs:
-            p.grad = g * (max_norm / (norm + 1e-6))
-    return scalar(norm, pairs[0][1].dtype if pairs else FLOAT32)
+            p.grad = g * scales[g.dtype]
+    return norm.astype(pairs[0][1].dtype)
 
 
 def clip_grad_value(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:

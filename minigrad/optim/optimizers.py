@@ -11,7 +11,7 @@ from minigrad import eager
 from minigrad.arrays import Array
 from minigrad.instructions import Builder
 from minigrad.nn.module import Parameter
-from minigrad.tensors import TensorLike, promote, tensor
+from minigrad.tensors import Tensor, TensorLike, promote, tensor
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class _Update:
 
 
 @lru_cache(maxsize=16)
-def _settings(numbers: tuple[float, ...], dtype: np.dtype) -> Array:
-    return eager.from_numpy(np.array(numbers), dtype)
+def _settings(numbers: tuple[float, ...], dtype: np.dtype, device: str) -> Array:
+    return eager.from_numpy(np.array(numbers), dtype, device)
 
 
 def _check_range(high: float = math.inf, **settings: float) -> None:
@@ -50,7 +50,7 @@ class Optimizer:
         _check_range(lr=lr, weight_decay=weight_decay)
         self.lr, self.weight_decay = lr, weight_decay
         self._steps = [0] * len(self.parameters)
-        self._moments: list[list[Array]] = [[] for _ in self.parameters]
+        self._moments: list[list[Tensor]] = [[] for _ in self.parameters]
 
     def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
         """The formula for a parameter's `step`-th update, and its settings."""
@@ -64,13 +64,14 @@ class Optimizer:
             gradient = promote(p, p.grad)[1]
             if gradient.shape != p.shape:
                 raise ValueError(f"a parameter of shape {p.shape} has a gradient of shape {gradient.shape}")
+            moments = self._moments[i]
             if not self._steps[i]:
-                self._moments[i] = [eager.from_numpy(np.zeros(p.shape), p.dtype) for _ in self.moment_names]
-            elif self._moments[i] and self._moments[i][0].dtype != p.dtype:
-                self._moments[i] = [eager.from_numpy(eager.to_numpy(m), p.dtype) for m in self._moments[i]]
+                moments[:] = [Tensor(eager.zeros(p.shape, p.dtype, p.device)) for _ in self.moment_names]
+            elif moments and (moments[0].dtype, moments[0].device) != (p.dtype, p.device):
+                moments[:] = [tensor(m, p.dtype, p.device) for m in moments]
             self._steps[i] += 1
             formula, numbers = self._rule(self._steps[i])
-            inputs = [_settings(numbers, p.dtype), p.storage, gradient.storage, *self._moments[i]]
+            inputs = [_settings(numbers, p.dtype, p.device), p.storage, gradient.storage, *(m.storage for m in moments)]
             p.adopt(eager.evaluate(_Update(formula), inputs))
 
     def zero_grad(self) -> None:
@@ -82,7 +83,7 @@ class Optimizer:
         """NumPy copies of the learning rate, step counts and moments, in a form that `save` takes."""
         state = {"lr": np.array(self.lr, np.float64), "steps": np.array(self._steps)}
         for i, moments in enumerate(self._moments):
-            state |= {f"{i}.{name}": eager.to_numpy(m) for name, m in zip(self.moment_names, moments)}
+            state |= {f"{i}.{name}": m.numpy() for name, m in zip(self.moment_names, moments)}
         return state
 
     def load_state_dict(self, state: Mapping[str, TensorLike]) -> None:
@@ -94,7 +95,7 @@ class Optimizer:
         given = {key: np.shape(value) for key, value in state.items()}
         if wrong := sorted(key for key in wanted | given if wanted.get(key) != given.get(key)):
             raise ValueError(f"the state does not fit this {type(self).__name__}: see {', '.join(wrong)}")
-        moments = [[tensor(state[key], p.dtype).storage for key in own] for p, own in zip(self.parameters, keys)]
+        moments = [[tensor(state[key], p.dtype, p.device) for key in own] for p, own in zip(self.parameters, keys)]
         self.lr, self._steps, self._moments = float(np.asarray(state["lr"])), steps, moments
 
 

@@ -21,10 +21,10 @@ def read_dictionary() -> list[Pair]:
     return list(dict.fromkeys((word, re.sub(r"\d", "", phonemes).strip()) for word, phonemes in entries))
 
 
-def run(epochs: int) -> None:
+def run(epochs: int, device: str) -> None:
     rest, test = hold_out(read_dictionary(), most=5000)
     print("Training on the CMU Pronouncing Dictionary. The first run also compiles kernels.", file=sys.stderr)
-    model = train(*hold_out(rest, most=2000), epochs=epochs)
+    model = train(*hold_out(rest, most=2000), epochs=epochs, device=device)
     wanted, rates = references(test), model.evaluate(test)
     print(f"On {len(wanted):,} unseen words: word error {rates.sequence:.1%}, phoneme error {rates.token:.1%}")
     words = list(wanted)[:: max(len(wanted) // 12, 1)][1:]

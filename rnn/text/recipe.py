@@ -23,6 +23,7 @@ class Settings:
     epochs: int
     batch_size: int
     dropout: float
+    attention: str
     lr: float = 8e-3
     weight_decay: float = 0.1
     label_smoothing: float = 0.1
@@ -40,12 +41,12 @@ class Settings:
 def default_settings(pairs: int) -> Settings:
     """Less data needs more passes, smaller batches and more dropout."""
     if pairs >= 60_000:
-        return Settings(epochs=5, batch_size=128, dropout=0.0)
+        return Settings(epochs=5, batch_size=128, dropout=0.0, attention="dot")
     if pairs >= 15_000:
-        return Settings(epochs=12, batch_size=64, dropout=0.2)
+        return Settings(epochs=12, batch_size=64, dropout=0.1, attention="dot")
     if pairs >= 4_000:
-        return Settings(epochs=20, batch_size=64, dropout=0.3)
-    return Settings(epochs=40, batch_size=32, dropout=0.4)
+        return Settings(epochs=20, batch_size=64, dropout=0.3, attention="general")
+    return Settings(epochs=40, batch_size=32, dropout=0.4, attention="general")
 
 
 def _side(name: str, tokenizer: str | None, texts: Sequence[str], unseen: Sequence[str]) -> Side:
@@ -62,6 +63,7 @@ def train(
     dev: Sequence[Pair],
     *,
     seed: int = 0,
+    device: str = "cpu",
     source_tokens: str | None = None,
     target_tokens: str | None = None,
     on_best: Callable[[TextModel], None] | None = None,
@@ -69,15 +71,16 @@ def train(
 ) -> TextModel:
     """The model of the epoch with the lowest token error on `dev`. `options` override fields of `Settings` and
     `Architecture`."""
+    mg.zeros((), device=device)  # a missing GPU should fail before any work
     own = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
     settings = dataclasses.replace(default_settings(len(pairs)), **own)
-    architecture = Architecture(dropout=settings.dropout, **options)
+    architecture = Architecture(dropout=settings.dropout, attention=settings.attention, **options)
     source = _side("source", source_tokens, [s for s, _ in pairs], [s for s, _ in dev])
     target = _side("target", target_tokens, [t for _, t in pairs], [t for _, t in dev])
     examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
     mg.seed(seed)
     model = TextModel(architecture, source, target, max(1.0, *((len(t) - 5) / len(s) for s, t in examples)) * 1.5)
-    parameters = model.network.parameters()
+    parameters = model.network.to(device).parameters()
     print(
         f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {sum(p.size for p in parameters):,} parameters, "
         f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate",

@@ -56,16 +56,18 @@ def _side(entry: dict[str, Any]) -> Side:
     return Side(entry["tokenizer"], Vocabulary.from_tokens(entry["tokens"]))
 
 
-def load(folder: str | os.PathLike[str]) -> TextModel:
+def load(folder: str | os.PathLike[str], device: str = "cpu") -> TextModel:
     """The model that `python -m rnn train` left in `folder`."""
     path = Path(folder, MANIFEST)
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no model: there is no {MANIFEST}")
     try:
-        return _load(json.loads(path.read_bytes()), path.parent)
+        model = _load(json.loads(path.read_bytes()), path.parent)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         cause = f"it has no {error} entry" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {path}: {cause}") from None
+    model.network.to(device)
+    return model
 
 
 def _load(manifest: Any, folder: Path) -> TextModel:

@@ -127,7 +127,8 @@ def check_random_cell(data):
 @pytest.fixture
 def small_blocks_on_three_threads(monkeypatch, threads):
     threads(3)
-    for name, value in {"BLOCK_BYTES": 0, "FEWEST_BLOCK_ROWS": 3, "WORK_PER_THREAD": 1}.items():
+    monkeypatch.setattr("minigrad.backends.cpu.program.PRODUCTS_PER_TASK", 1)
+    for name, value in {"BLOCK_BYTES": 0, "FEWEST_BLOCK_ROWS": 3}.items():
         monkeypatch.setattr(f"minigrad.loops.execute.{name}", value)
 
 

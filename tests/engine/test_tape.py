@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backends import backend
+from minigrad.backends.cpu import Buffer
 from tests.helpers import assert_close, normal
 
 
@@ -52,7 +52,7 @@ def test_slicing_every_step_costs_linear_memory_traffic(monkeypatch):
         x, sizes = tracked(normal(steps, 64)), []
         total = sum(x[t].sum() for t in range(steps))
         with monkeypatch.context() as patch:
-            patch.setattr("minigrad.eager.Buffer", lambda n: sizes.append(n) or backend.Buffer(n))
+            patch.setattr(Buffer.pool, "size_class", lambda n, real=Buffer.pool.size_class: sizes.append(n) or real(n))
             total.backward()
         assert (x.grad.numpy() == 1).all()
         return sum(sizes)

@@ -9,8 +9,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from minigrad.backends.encoding import WORD
+
 I32, I64 = ir.IntType(32), ir.IntType(64)
-WORD = 8
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 FLUSH_TO_ZERO = 0x8000
 STACK_WORDS = 64

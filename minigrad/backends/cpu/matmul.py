@@ -13,17 +13,17 @@ from numba import types
 from numba.core import cgutils
 
 from minigrad.backends.cpu.compiling import native
-from minigrad.backends.cpu.encoding import ADDRESSES, FIELDS, HEADER, OPERAND_COUNT
 from minigrad.backends.cpu.machine import I32, I64, call_symbol, emitted, stack_words, words
 from minigrad.backends.cpu.rowwise import repeat
+from minigrad.backends.cpu.runner import ADDRESSES
 from minigrad.backends.cpu.simd import REGISTERS, VECTOR_BYTES, Lanes
+from minigrad.backends.encoding import ADDEND, OPERAND_COUNT, OUT, A, B
 
 TILE_ROWS = 6
 TILE_VECTORS = 4 if REGISTERS == 32 else 2
 PANEL_BYTES = TILE_VECTORS * VECTOR_BYTES
 # A block of `a` this large stays in the L2 cache while the panels of `b` pass it.
 BLOCK_ROWS, BLOCK_DEPTH = 40 * TILE_ROWS, 256
-OUT, A, B, ADDEND = (HEADER + operand * FIELDS for operand in range(4))
 
 
 def panel_width(dtype: np.dtype, columns: int = PANEL_BYTES) -> int:

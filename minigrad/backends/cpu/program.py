@@ -1,4 +1,4 @@
-"""Encodes instructions as a table, and launches the runner on it."""
+"""Launches programs, and decides how their work is shared among threads."""
 
 import ctypes
 import math
@@ -6,19 +6,23 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from struct import Struct
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
-from minigrad.arrays import ROWS, rows_axis
+from minigrad.arrays import ROWS
 from minigrad.backends.cpu import runner
 from minigrad.backends.cpu.compiling import native
-from minigrad.backends.cpu.kernels import CHECKS_INDICES, kernel_address
+from minigrad.backends.cpu.kernels import kernel_address
 from minigrad.backends.cpu.matmul import TILE_ROWS, panel_width
 from minigrad.backends.cpu.threads import pool
-from minigrad.instructions import LOOPS, Arena, Group, Instruction
+from minigrad.backends.encoding import BASES, TASKS, WORD, Task, encode_jobs, encode_table, raise_reported
+from minigrad.backends.row_kernels import CHECKS_INDICES
+from minigrad.instructions import LOOPS, Group, Instruction, recurrent_weight_bytes
 
 # Below this much work, handing a share to another thread costs more than it saves.
 PRODUCTS_PER_THREAD = 1 << 16
 ELEMENTS_PER_THREAD = 1 << 14
+PRODUCTS_PER_TASK = 1 << 19
+CACHED_WEIGHT_BYTES, ROWS_THAT_HIDE_WEIGHTS = 1 << 19, 8
 NEVER = 1 << 61
 
 
@@ -44,88 +48,61 @@ def _split(instruction: Instruction) -> tuple[int, int, int]:
     return axis, 64 if in_vectors else 1, ELEMENTS_PER_THREAD
 
 
-def _encode(instruction: Instruction) -> list[int]:
-    kernel, dims, operands, _, params = instruction
-    batch = rows_axis(dims)
-    line = [kernel_address(kernel, tuple(x.dtype for x in operands)), len(operands)]
-    line += [-1 if batch is None else batch, *_split(instruction), *params]
-    line += [size // ROWS if axis == batch else size for axis, size in enumerate(dims)]
-    for x in operands:
-        slot, size = x.buffer, x.dtype.itemsize
-        line += [stride * size for stride in x.strides]
-        pitch = slot.pitch if slot.arena in (Arena.BLOCK, Arena.SEQUENCE) else 0
-        line += [slot.base, slot.offset + x.offset * size, slot.arena, slot.place, pitch]
-    return line
+def _table(groups: Sequence[Group], run_task: int) -> array:
+    functions = native(runner.run_group), native(runner.run_part), run_task
+    return encode_table(groups, functions, lambda line: (kernel_address(*line.signature), *_split(line)))
 
 
-class _Table:
-    def __init__(self, groups: Sequence[Group], run_task: int) -> None:
-        self._words = array("q", [native(runner.run_group), native(runner.run_part), run_task, len(groups)])
-        instructions = []
-        for group in groups:
-            lines = [word for instruction in group.instructions for word in _encode(instruction)]
-            self._words.extend([group.stepwise, runner.LINES + len(lines), *lines])
-            instructions += group.instructions
-        self._address, self._launch = self._words.buffer_info()[0], _launcher()
-        self._checks = any(instruction.kernel in CHECKS_INDICES for instruction in instructions)
-        self._is_large = any(math.prod(i.dims) >= 2 * _split(i)[2] for i in instructions)
+def _check(report: array) -> None:
+    if report[0]:
+        report[0] = 0
+        raise_reported(report[1], report[2])
 
 
-def _raise_reported(report: array) -> NoReturn:
-    report[0], index, count = 0, *report[1:]
-    raise IndexError(f"index {index} is out of range: it must be at least 0 and below {count}")
-
-
-class Program(_Table):
+class Program:
     """Instructions that run once, on `bases` arrays."""
 
     def __init__(self, instructions: list[Instruction], bases: int) -> None:
-        super().__init__([Group(False, instructions)], run_task=0)
-        self._pack = Struct(f"4q{8 * (runner.BASES - 4)}x{bases}q").pack
+        self._table = _table([Group(False, instructions)], run_task=0)
+        self._address, self._launch = self._table.buffer_info()[0], _launcher()
+        self._checks = any(line.kernel in CHECKS_INDICES for line in instructions)
+        self._is_large = any(math.prod(line.dims) >= 2 * _split(line)[2] for line in instructions)
+        self._pack = Struct(f"{TASKS}q{(BASES - TASKS) * WORD}x{bases}q").pack
 
     def run(self, bases: Sequence[int]) -> None:
         threads = pool.ready() if self._is_large else 1
         if self._checks:
             report = array("q", (0, 0, 0))
-            self._launch(self._pack(self._address, pool.board, threads, report.buffer_info()[0], *bases))
-            if report[0]:
-                _raise_reported(report)
+            self._launch(self._pack(self._address, report.buffer_info()[0], pool.board, threads, *bases))
+            _check(report)
         else:
-            self._launch(self._pack(self._address, pool.board, threads, 0, *bases))
+            self._launch(self._pack(self._address, 0, pool.board, threads, *bases))
 
 
-class Task(NamedTuple):
-    """One thread's share of a loop: some sequences of the batch, over a range of steps."""
-
-    starts: int
-    """The address of `steps + 1` running totals of its tokens."""
-    steps: int
-    sequences: int
-    block_rows: int
-    bases: list[int]
-
-
-class LoopProgram(_Table):
+class LoopProgram:
     """A step program. The first group runs before the steps, the last one after them."""
 
     def __init__(self, groups: Sequence[Group], backward: bool) -> None:
-        super().__init__(groups, native(runner.run_task))
-        self._backward = backward
+        self._table, self._backward = _table(groups, native(runner.run_task)), backward
+        lines = [line for group in groups[1:-1] for line in group.instructions]
+        self._work = sum(math.prod(line.dims) // ROWS * (1 if line.kernel == "matmul" else 16) for line in lines)
+        self._has_large_weights = recurrent_weight_bytes(groups) > CACHED_WEIGHT_BYTES
+
+    def task_count(self, batch: int, time: int) -> int:
+        """How many threads get rows of their own. With few rows and large weights it is better to keep the rows
+        together and share out the weights' columns, so that each share stays in its core's cache."""
+        count = max(1, min(pool.threads, batch, self._work * batch * time // PRODUCTS_PER_TASK))
+        return 1 if self._has_large_weights and batch < ROWS_THAT_HIDE_WEIGHTS * count else count
 
     def bind(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """A function that runs the tasks side by side. A lone task shares its large instructions among the threads
         instead."""
-        threads, report = pool.ready(), array("q", (0, 0, 0))
-        shared = [self._address, pool.board, threads if len(tasks) == 1 else 1, report.buffer_info()[0]]
-        shared += [len(tasks), runner.BASES + len(tasks[0].bases)]
-        words = []
-        for starts, steps, sequences, block_rows, bases in tasks:
-            words += [*shared, starts, steps, self._backward, sequences, block_rows, *bases]
-        jobs = array("q", words).tobytes()
+        threads, report, launch = pool.ready(), array("q", (0, 0, 0)), _launcher()
+        head = self._table.buffer_info()[0], report.buffer_info()[0], pool.board, threads if len(tasks) == 1 else 1
+        jobs = encode_jobs(tasks, head, self._backward).tobytes()
 
         def run() -> None:
-            self._launch(jobs)
-            if report[0]:
-                _raise_reported(report)
+            launch(jobs)
+            _check(report)
 
         return run

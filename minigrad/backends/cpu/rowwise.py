@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import cgutils
 
-from minigrad.arrays import INT64
-from minigrad.backends.cpu.encoding import ADDRESSES, FAULT, FIELDS, HEADER, PARAMS
-from minigrad.backends.cpu.machine import I64, WORD, stack_bytes
+from minigrad.arrays import FLOAT64, INT64
+from minigrad.backends.cpu.machine import I64, stack_bytes
+from minigrad.backends.cpu.runner import ADDRESSES, FAULT
 from minigrad.backends.cpu.simd import Lanes
+from minigrad.backends.encoding import FIELDS, HEADER, PARAMS, WORD
 from minigrad.instructions import LOOPS
 
 
@@ -52,12 +53,23 @@ class Row:
         b = self.loops.builder
         return Row(self.loops, b.add(self.address, b.mul(index, stride)), self.dtype, self.strides)
 
+    def indexed(self, index: Lanes, stride: Lanes) -> Row:
+        """The row that lies `index * stride` bytes further on."""
+        return self.moved(index.first(), stride.first())
+
     def __getitem__(self, at: Position) -> Lanes:
         address = self.moved(at.column, self.step).address
         return Lanes.load(self.loops.builder, address, self.dtype, self.loops.lanes, at.mask)
 
     def __setitem__(self, at: Position, value: Lanes | float) -> None:
-        self.loops.vector(value, self.dtype).store(self.moved(at.column, self.step).address, at.mask)
+        self.loops.value(value, self.dtype).store(self.moved(at.column, self.step).address, at.mask)
+
+    def add(self, at: Position, value: Lanes) -> None:
+        """Add to memory that other rows of the instruction may add to as well."""
+        self[at] = self[at] + value
+
+    def add_scalar(self, value: Lanes) -> None:
+        self.scalar = self.scalar.astype(value.dtype) + value
 
     @property
     def scalar(self) -> Lanes:
@@ -86,7 +98,8 @@ class Loops:
     def __init__(self, builder: Any, line: Any, frame: Any, dtypes: Sequence[np.dtype], lanes: int) -> None:
         self.builder, self.lanes = builder, lanes
         self.dims = [self._word(frame, axis) for axis in range(LOOPS)]
-        self.params = [self._word(line, PARAMS + i) for i in range(2)]
+        self.width = self.value(self.dims[-1], INT64)
+        self.params = [self.value(self._word(line, PARAMS + i), INT64) for i in range(2)]
         self.fault = self._word(frame, FAULT)
         self._operands = [
             Row(
@@ -122,9 +135,6 @@ class Loops:
             with b.if_then(b.icmp_signed("<", whole, width)):
                 body(Position(whole, Lanes.below(b, b.sub(width, whole), self.lanes)))
 
-    def fill(self, out: Row, value: Callable[[Position], Lanes | float]) -> None:
-        self.sweep(lambda at: out.__setitem__(at, value(at)))
-
     def reduce(self, combine: Callable[..., Lanes], start: Lanes, value: Callable[[Position], Lanes]) -> Lanes:
         """Combine values along the row. Every lane begins at `start`, and every lane holds the result."""
         b = self.builder
@@ -138,10 +148,11 @@ class Loops:
         self.sweep(accumulate)
         return start.holding(b.load(total)).across(combine)
 
-    def sum(self, dtype: np.dtype, value: Callable[[Position], Lanes]) -> Lanes:
-        return self.reduce(Lanes.__add__, self.vector(0, dtype), lambda at: value(at).astype(dtype))
+    def sum_dtype(self, dtype: np.dtype) -> np.dtype:
+        """What to sum a long row in. With so few lanes, float32 would lose the small terms."""
+        return FLOAT64 if dtype.kind == "f" else dtype
 
-    def vector(self, value: Any, dtype: np.dtype) -> Lanes:
+    def value(self, value: Any, dtype: np.dtype) -> Lanes:
         """A vector, a Python number or an LLVM int64, as a vector of `dtype`."""
         if isinstance(value, int | float):
             return Lanes.constant(self.builder, [value] * self.lanes, dtype)
@@ -149,14 +160,18 @@ class Loops:
             value = Lanes.splat(self.builder, value, INT64, self.lanes)
         return value.astype(dtype)
 
-    def columns(self, at: Position, dtype: np.dtype = INT64) -> Lanes:
+    def columns(self, at: Position, dtype: np.dtype) -> Lanes:
         """Each lane's index in the row."""
-        return self.vector(at.column, dtype) + Lanes.constant(self.builder, range(self.lanes), dtype)
+        return self.value(at.column, dtype) + Lanes.constant(self.builder, range(self.lanes), dtype)
+
+    def only_if(self, condition: Lanes) -> Any:
+        """A context whose code runs for the rows where `condition` holds."""
+        return self.builder.if_then(condition.first())
 
     @contextmanager
-    def if_in_range(self, index: Any, count: Any) -> Iterator[None]:
+    def if_in_range(self, indices: Lanes, counts: Lanes) -> Iterator[None]:
         """Run the block if 0 <= index < count, and report the index otherwise."""
-        b = self.builder
+        b, index, count = self.builder, indices.first(), counts.first()
         with b.if_else(b.icmp_unsigned("<", index, count), likely=True) as (inside, outside):
             with inside:
                 yield

@@ -12,7 +12,6 @@ import threading
 
 from minigrad.backends.cpu.compiling import helper, native
 from minigrad.backends.cpu.machine import (
-    WORD,
     acquire,
     atomic_load,
     atomic_store,
@@ -24,6 +23,7 @@ from minigrad.backends.cpu.machine import (
     words,
     yield_core,
 )
+from minigrad.backends.encoding import WORD
 
 MAX_THREADS = 256
 # The board has a seat for each worker, on cache lines of its own. Seat 0 says whether the pool is in use.
