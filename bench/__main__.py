@@ -13,7 +13,7 @@ def compare(timer, group):
     rows, ratios = {}, []
     for case in group:
         rows[str(case)] = times = timer.measure(case)
-        peers = [seconds for label, seconds in times.items() if not label.startswith("ours")]
+        peers = [seconds for label, seconds in times.items() if not label.startswith(("ours", "("))]
         ratios += [min(peers) / times["ours"]] if peers else []
         columns = "   ".join(f"{label} {1e3 * seconds:.4g}" for label, seconds in times.items())
         print(f"  {case!s:<36}{f'{ratios[-1]:5.2f}x' if peers else '':<9}{columns}", flush=True)
@@ -54,11 +54,15 @@ def main():
     parser.add_argument("--shapes", type=int, default=secrets.randbelow(10_000), help="the seed of the fresh shapes")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose name contains TEXT")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda has kernels, training and cells")
+    parser.add_argument("--tiny", action="store_true", help="with --device cuda: sizes for the simulator")
     options = parser.parse_args()
+    groups = cases.groups(options.shapes) if options.device == "cpu" else cases.gpu_groups(options.tiny)
+    names = names if options.device == "cpu" else list(groups)
     if unknown := set(options.groups) - set(names):
         parser.error(f"there is no group {unknown.pop()!r}")
 
-    timer, groups, results = Timer(options.rounds), cases.groups(options.shapes), {}
+    timer, results = Timer(options.rounds, options.device, 1 if options.tiny else 10), {}
     for name in options.groups or names:
         print(name + f" (--shapes {options.shapes})" * (name == "fresh") + ", in ms" * (name in groups), flush=True)
         if name in groups:

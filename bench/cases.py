@@ -54,6 +54,20 @@ def groups(seed):
     }
 
 
+def gpu_groups(tiny):
+    """With `tiny`, sizes that the simulator can run."""
+    count, side, shapes = (64, 9, [(2, 2, 2)]) if tiny else (1 << 26, 4096, [*SHAPES[:3], (100, 256, 128), SHAPES[3]])
+    own = shapes[0] if tiny else MIDDLE
+    return {
+        "kernels": [
+            *(Case("function", name, (count,)) for name in ("tanh", "sigmoid")),
+            Case("matmul", "a @ b", (side,) * 3),
+        ],
+        "training": [Case("train", name, shape) for name in ("LSTM", "GRU") for shape in shapes],
+        "cells": [Case("train", name, own) for name in ("MGU", "LayerNorm LSTM")],
+    }
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 

@@ -16,21 +16,35 @@ SECONDS_PER_ROUND, SETTLE_SECONDS = 0.1, 0.12
 _runs = {}
 
 
+def _library(module):
+    return importlib.import_module(f"bench.libraries.{module}")
+
+
+def _use(module, device):
+    _library(module).use(device)
+
+
 def _prepare(module, case):
-    make = getattr(importlib.import_module(f"bench.libraries.{module}"), case.kind, None)
+    make = getattr(_library(module), case.kind, None)
     _runs.clear()
     _runs.update(make(case) if make else {})
-    return {label: [np.array(x.numpy() if hasattr(x, "numpy") else x) for x in run()] for label, run in _runs.items()}
+    return {
+        label: [np.array(x.cpu().numpy() if hasattr(x, "cpu") else x) for x in run()] for label, run in _runs.items()
+    }
 
 
-def _time(label):
+def _time(module, label, calls):
+    """The median seconds of a call. A GPU is given several calls to queue, and is then waited for."""
     run, times = _runs[label], []
     run()
     end = time.perf_counter() + SECONDS_PER_ROUND
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        for _ in range(calls or 1):
+            run()
+        if calls:
+            _library(module).wait()
+        times.append((time.perf_counter() - start) / (calls or 1))
     return statistics.median(times)
 
 
@@ -43,9 +57,12 @@ def new_process():
 
 
 class Timer:
-    def __init__(self, rounds):
-        self.rounds = rounds
-        self.workers = {module: new_process() for name, module in LIBRARIES.items() if importlib.util.find_spec(name)}
+    def __init__(self, rounds, device, gpu_calls):
+        self.rounds, self.calls = rounds, gpu_calls if device == "cuda" else 0
+        names = ("minigrad", "torch") if device == "cuda" else LIBRARIES
+        self.workers = {LIBRARIES[name]: new_process() for name in names if importlib.util.find_spec(name)}
+        for module, worker in self.workers.items() if device == "cuda" else ():
+            worker.submit(_use, module, device).result()
 
     def measure(self, case):
         """Seconds for each label: the median over rounds of each round's median."""
@@ -53,14 +70,14 @@ class Timer:
         for module, worker in self.workers.items():
             own = worker.submit(_prepare, module, case).result()
             results |= own
-            owners |= dict.fromkeys(own, worker)
+            owners |= dict.fromkeys(own, module)
         for label, arrays in results.items():
             for theirs, ours in zip(arrays, results["ours"], strict=True):
                 if not np.linalg.norm(theirs - ours) <= 2e-3 * np.linalg.norm(ours):
                     raise AssertionError(f"{case}: {label} gives another result")
         times = {label: [] for label in owners}
         for _ in range(self.rounds):
-            for label, worker in owners.items():
+            for label, module in owners.items():
                 time.sleep(SETTLE_SECONDS)  # the last library's idle threads spin for a while
-                times[label].append(worker.submit(_time, label).result())
+                times[label].append(self.workers[module].submit(_time, module, label, self.calls).result())
         return {label: statistics.median(own) for label, own in times.items()}

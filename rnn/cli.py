@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--teacher-forcing", type=float, metavar="P", help="how often the decoder sees the true token (default: 1)")
     add = command.add_argument_group("model").add_argument
     add("--cell", choices=LAYERS, help="default: lstm")
-    add("--attention", choices=ATTENTIONS, help="default: general below 15,000 pairs, else dot")
+    add("--attention", choices=ATTENTIONS, help="default: general below 60,000 pairs, else dot")
     add("--layers", type=int, metavar="N", help="default: 1")
     add("--hidden-size", type=int, metavar="N", help="of the decoder, and of both encoder directions (default: 256)")
     add("--embedding-size", type=int, metavar="N", help="default: 32")

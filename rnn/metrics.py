@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
 Tokens = Sequence[Hashable]
 
 
@@ -20,6 +18,8 @@ class ErrorRates(NamedTuple):
 
 def error_rates(predictions: Sequence[Tokens], references: Sequence[Sequence[Tokens]]) -> ErrorRates:
     """Compare each predicted sequence of tokens with its own list of acceptable ones."""
+    from rapidfuzz.distance import Levenshtein  # imported late: only scoring needs it
+
     if not predictions or len(predictions) != len(references) or not all(map(len, references)):
         raise ValueError(f"each of the {len(predictions)} predictions, one or more, needs a list of references")
     if any(

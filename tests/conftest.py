@@ -1,4 +1,4 @@
-import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,8 +8,29 @@ import minigrad as mg
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("soak", settings.get_profile("quick"), max_examples=500, derandomize=False)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::minigrad.SlowLoopWarning")
+
+
+@pytest.fixture
+def gpu():
+    """Makes the simulator's barriers several times cheaper."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Runs a test once with its new tensors on each device."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    with mg.on_device(request.param):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

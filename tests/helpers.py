@@ -1,14 +1,45 @@
+import inspect
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad import tree
+from tests import IS_SIMULATED
 
 ROOT = Path(__file__).parents[1]
+
+
+def is_simulating():
+    return IS_SIMULATED and mg.zeros(()).device == "cuda"
+
+
+def given_on_each_device(*strategies, examples=25, simulated=2):
+    """Like Hypothesis's `given`, for the test's last arguments, with far fewer examples in the simulator."""
+
+    def decorate(test):
+        names = list(inspect.signature(test).parameters)[: -len(strategies)]
+
+        def run(device, **fixed):
+            @seed(zlib.crc32(f"{test.__name__} {fixed.get('name')}".encode()))
+            @settings(max_examples=simulated if is_simulating() else examples)
+            @given(st.tuples(*strategies))
+            def check(drawn):
+                test(*(fixed[name] for name in names), *drawn)
+
+            check()
+
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        run.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in ("device", *names)])
+        return run
+
+    return decorate
 
 
 def normal(*shape, seed=0, dtype="float64"):

@@ -1,3 +1,6 @@
+import os
+import sys
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import cycle
 from types import SimpleNamespace
@@ -6,6 +9,18 @@ import minigrad as mg
 import rnn
 from bench import cases
 from bench.equations import CELLS, STOCK
+
+_contexts = ExitStack()
+
+
+def use(device):
+    if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
+        sys.setswitchinterval(1e-5)  # its barriers wait for thread switches
+    _contexts.enter_context(mg.on_device(device))
+
+
+def wait():
+    mg.zeros(()).item()
 
 
 @cache

@@ -1,5 +1,6 @@
 """PyTorch, time-major, which is its fastest layout."""
 
+import os
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -15,6 +16,16 @@ FUNCTIONS = SimpleNamespace(
     split=lambda x, parts: x.chunk(parts, -1),
     layer_norm=lambda x, gain: functional.layer_norm(x, gain.shape, gain),
 )
+
+
+def use(device):
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.set_default_device("cpu" if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1" else device)
+
+
+def wait():
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.synchronize()
 
 
 def _time_major(x):
@@ -112,4 +123,10 @@ def matmul(case):
 
 def function(case):
     x, apply = torch.tensor(cases.normal(*case.shape)), getattr(torch, case.name)
-    return {"PyTorch": lambda: (apply(x),)}
+    result = apply(x)
+
+    def copy():
+        x.clone()
+        return (result,)
+
+    return {"PyTorch": lambda: (apply(x),)} | ({"(a plain copy)": copy} if x.is_cuda else {})

@@ -38,8 +38,7 @@ def _forgiving(cache_type: Any) -> Any:
 
         def load_overload(self, signature: Any, target_context: Any) -> Any:
             try:
-                # The base class first loads all of Numba's implementations, which only compiling needs.
-                return self._load_overload(signature, target_context)
+                return super().load_overload(signature, target_context)
             except Exception:
                 with contextlib.suppress(OSError):
                     self.flush()

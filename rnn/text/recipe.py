@@ -43,7 +43,7 @@ def default_settings(pairs: int) -> Settings:
     if pairs >= 60_000:
         return Settings(epochs=5, batch_size=128, dropout=0.0, attention="dot")
     if pairs >= 15_000:
-        return Settings(epochs=12, batch_size=64, dropout=0.1, attention="dot")
+        return Settings(epochs=12, batch_size=64, dropout=0.1, attention="general")
     if pairs >= 4_000:
         return Settings(epochs=20, batch_size=64, dropout=0.3, attention="general")
     return Settings(epochs=40, batch_size=32, dropout=0.4, attention="general")

@@ -43,7 +43,7 @@ def test_a_bad_state_dict_changes_nothing(change, message):
     np.testing.assert_equal(model.state_dict(), before)
 
 
-def test_a_kept_state_dict_survives_training():
+def test_a_kept_state_dict_survives_training(device):
     model = nn.Linear(2, 1)
     best, output = model.state_dict(), model([1.0, 2.0])
     output.backward()
@@ -62,7 +62,7 @@ def test_a_kept_state_dict_survives_training():
         ("Embedding", (6, 3, 2), np.array([[0, 2, 5], [2, 5, 5]])),
     ],
 )
-def test_layers_match_pytorch(torch, name, arguments, x):
+def test_layers_match_pytorch(device, torch, name, arguments, x):
     ours, theirs = getattr(nn, name)(*arguments).astype("float64"), getattr(torch.nn, name)(*arguments).double()
     for p in ours.parameters():
         nn.init.normal(p)
@@ -74,7 +74,7 @@ def test_layers_match_pytorch(torch, name, arguments, x):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_losses_match_pytorch(torch, reduction):
+def test_losses_match_pytorch(device, torch, reduction):
     x, p, labels = normal(7, 19), mg.sigmoid(normal(7, 19, seed=1)).numpy(), np.array([0, 18, -5, 3, 3, -5, 7])
     for name, targets, options in [
         ("cross_entropy", labels, {"ignore_index": -5, "label_smoothing": 0.1}),
@@ -100,7 +100,7 @@ def test_loss_and_layer_gradients():
     mg.check_gradients(lambda model: model(labels), model)
 
 
-def test_ignored_and_masked_rows_have_no_effect():
+def test_ignored_and_masked_rows_have_no_effect(device):
     x = mg.tensor([[-np.inf] * 3, [0, 0, -np.inf]], requires_grad=True)
     assert nn.cross_entropy(x, [9, 9], ignore_index=9).item() == 0
     loss = nn.cross_entropy(x, [9, 1], ignore_index=9)
@@ -113,11 +113,11 @@ def test_ignored_and_masked_rows_have_no_effect():
 
 
 @pytest.mark.parametrize(("bad", "error"), [(4, IndexError), (-1, IndexError), (1.5, TypeError)])
-def test_a_bad_id_is_named(bad, error):
+def test_a_bad_id_is_named(device, bad, error):
     with pytest.raises(error, match=f" {bad}"):
-        nn.Embedding(4, 2)([0, bad])
+        nn.Embedding(4, 2)([0, bad]).numpy()
     with pytest.raises(error, match=f" {bad}"):
-        nn.cross_entropy(mg.zeros((2, 4)), [0, bad])
+        nn.cross_entropy(mg.zeros((2, 4)), [0, bad]).item()
 
 
 def test_losses_do_not_broadcast():

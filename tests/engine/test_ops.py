@@ -4,12 +4,11 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import minigrad as mg
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, given_on_each_device, is_simulating, normal, results_and_gradients
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=4) | st.sampled_from([(3, 37), (19, 17)])
 full_shapes = arrays.array_shapes(min_dims=1, max_dims=4, max_side=4) | st.sampled_from([(3, 37), (19, 17)])
@@ -26,6 +25,13 @@ def check(ours, reference, values, arrangements):
     def arranged(*tensors):
         return ours(*(arrange(x) for arrange, x in zip(arrangements, tensors)))
 
+    def on(device):
+        with mg.on_device(device):
+            tensors = [mg.tensor(x, "float32", requires_grad=True) for x in values]
+            return results_and_gradients(lambda: arranged(*tensors), tensors)
+
+    if is_simulating():  # too slow for finite differences, so the CPU's gradients stand in for them
+        return assert_close(*(on(device) for device in ("cuda", "cpu")))
     for dtype in "float32", "float64":
         result = arranged(*(mg.tensor(x, dtype) for x in values))
         assert_close(result, reference(*(np.asarray(x, dtype) for x in values)))
@@ -42,7 +48,7 @@ UNARY = {
 
 
 @pytest.mark.parametrize("name", UNARY)
-@given(shapes, layouts)
+@given_on_each_device(shapes, layouts)
 def test_unary(name, shape, layout):
     x = normal(*shape)
     check(getattr(mg, name), UNARY[name], [np.abs(x) + 0.1 if name in ("log", "sqrt") else x], [layout])
@@ -61,13 +67,15 @@ BINARY = {
 
 
 @pytest.mark.parametrize("name", BINARY)
-@given(arrays.mutually_broadcastable_shapes(num_shapes=2, max_dims=6, min_side=0, max_side=3), layouts, layouts)
+@given_on_each_device(
+    arrays.mutually_broadcastable_shapes(num_shapes=2, max_dims=6, min_side=0, max_side=3), layouts, layouts
+)
 def test_binary(name, pair, left, right):
     check(*BINARY[name], [normal(*shape, seed=i) for i, shape in enumerate(pair.input_shapes)], [left, right])
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "var", "max", "min", "logsumexp"])
-@given(st.data(), full_shapes, layouts, st.booleans())
+@given_on_each_device(st.data(), full_shapes, layouts, st.booleans())
 def test_reductions(name, data, shape, layout, keepdims):
     axis = data.draw(st.none() | st.integers(-len(shape), len(shape) - 1) | arrays.valid_tuple_axes(len(shape)))
     options = {"axis": axis, "keepdims": keepdims}
@@ -75,7 +83,7 @@ def test_reductions(name, data, shape, layout, keepdims):
     check(lambda x: getattr(mg, name)(x, **options), lambda x: reference(x, **options), [normal(*shape)], [layout])
 
 
-@given(st.data(), full_shapes, layouts)
+@given_on_each_device(st.data(), full_shapes, layouts)
 def test_softmax_and_argmax(data, shape, layout):
     axis, mask = data.draw(st.integers(-len(shape), len(shape) - 1)), normal(*shape, seed=1) > -0.5
 
@@ -90,7 +98,7 @@ def test_softmax_and_argmax(data, shape, layout):
     check(ours, reference, [normal(*shape)], [layout])
 
 
-@given(
+@given_on_each_device(
     arrays.mutually_broadcastable_shapes(signature=np.matmul.signature, max_dims=3, min_side=0, max_side=4),
     layouts,
     layouts,
@@ -99,7 +107,7 @@ def test_matmul(pair, left, right):
     check(mg.matmul, np.matmul, [normal(*shape, seed=i) for i, shape in enumerate(pair.input_shapes)], [left, right])
 
 
-@given(st.data(), full_shapes, layouts)
+@given_on_each_device(st.data(), full_shapes, layouts)
 def test_shape_functions(data, shape, layout):
     axis, order = data.draw(st.integers(-len(shape), len(shape) - 1)), data.draw(st.permutations(range(len(shape))))
     picks = np.random.default_rng(0).integers(-shape[axis], shape[axis], shape)
@@ -123,7 +131,7 @@ def test_shape_functions(data, shape, layout):
     check(using(mg), using(np), [normal(*shape)], [layout])
 
 
-@given(st.data(), shapes, layouts)
+@given_on_each_device(st.data(), shapes, layouts)
 def test_basic_indexing(data, shape, layout):
     key = data.draw(arrays.basic_indices(shape, allow_newaxis=True))
     check(lambda x: x[key], lambda x: x[key], [normal(*shape)], [layout])
@@ -151,7 +159,7 @@ def test_advanced_indexing(key, layout):
     check(lambda x: x[key], lambda x: x[key], [normal(3, 4, 5)], [LAYOUTS[layout]])
 
 
-def test_tensors_as_indices():
+def test_tensors_as_indices(device):
     x = normal(3, 4)
     t = mg.tensor(x)
     assert_close((t[mg.tensor([2, -1])], t[t > 0], t[mg.arange(3), mg.argmax(t, 1)]), (x[[2, -1]], x[x > 0], x.max(1)))
@@ -166,7 +174,7 @@ def test_bad_indices(key):
         mg.zeros((3, 4))[key]
 
 
-def test_integers_and_booleans():
+def test_integers_and_booleans(device):
     values = np.array([[3, -1, 2], [0, 5, 5]])
     x = mg.tensor(values)
     results = x * 2 - 1, -x, abs(x), x.sum(0), x.max(1), x.min(), (x > 0).sum(), mg.argmax(x, 1), x.T * 1
@@ -177,7 +185,7 @@ def test_integers_and_booleans():
     assert_close((((x > 0) | (x < 0)).T ^ True, (x * 0.9).astype("int64")), (v.T == 0, (v * 0.9).astype(int)))
 
 
-def test_casts_pass_gradients():
+def test_casts_pass_gradients(device):
     x = mg.tensor([1.0, 2.0], requires_grad=True)
     (x.astype("float64") * 3).sum().backward()
     assert x.grad.dtype == mg.float32

@@ -27,7 +27,7 @@ def take_steps(optimizer, steps):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_updates_match_pytorch(torch, name, options):
+def test_updates_match_pytorch(device, torch, name, options):
     theirs = torch.tensor(normal(5, 7), requires_grad=True)
     reference = getattr(torch.optim, name)([theirs], **options)
     for step in range(5):
@@ -65,7 +65,7 @@ def test_frozen_and_unused_parameters_stay():
     assert (used.item() < 1, frozen.item(), unused.item(), frozen.grad) == (True, 1, 1, None)
 
 
-def test_clipping():
+def test_clipping(device):
     a, b = mg.nn.Parameter([0.0, 0.0]), mg.nn.Parameter(0.0)
     a.grad, b.grad = mg.tensor([3e30, 0]), mg.tensor(-4e30)
     assert optim.clip_grad_norm([a, b, a], 10).item() == pytest.approx(5e30)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad import nn
-from tests.helpers import assert_fast_equals_plain, normal
+from tests.helpers import assert_fast_equals_plain, given_on_each_device, normal
 
 
 @dataclass
@@ -132,8 +132,7 @@ def small_blocks_on_three_threads(monkeypatch, threads):
         monkeypatch.setattr(f"minigrad.loops.execute.{name}", value)
 
 
-@settings(max_examples=150)
-@given(st.data())
+@given_on_each_device(st.data(), examples=150, simulated=4)
 def test_random_cells(data):
     check_random_cell(data)
 
@@ -145,7 +144,6 @@ def test_random_cells_across_blocks_and_threads(small_blocks_on_three_threads, d
 
 
 @pytest.mark.slow
-@settings(max_examples=5000)
-@given(st.data())
+@given_on_each_device(st.data(), examples=5000, simulated=40)
 def test_many_random_cells(small_blocks_on_three_threads, data):
     check_random_cell(data)

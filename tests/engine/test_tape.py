@@ -41,7 +41,7 @@ def test_backward_twice_is_refused_and_changes_nothing():
     assert x.grad.item() == 6
 
 
-def test_repeated_indices_add_up():
+def test_repeated_indices_add_up(device):
     x = tracked([1.0, 2.0])
     x[[0, 0, 1]].sum().backward()
     assert x.grad.numpy().tolist() == [2, 1]
@@ -79,7 +79,7 @@ def test_later_changes_do_not_reach_an_old_graph():
     assert (w.item(), w.grad.item(), view.item()) == (2, 60, 3)
 
 
-def test_numpy_operands_give_tracked_float32():
+def test_numpy_operands_give_tracked_float32(device):
     t = tracked([[1.0, 2.0]])
     for y in np.float64(2) * t, np.ones(2) * t, np.ones((3, 1)) @ t, t + [1, 2], [[1.0]] @ t:  # noqa: RUF005
         assert isinstance(y, mg.Tensor) and y.requires_grad and y.dtype == mg.float32
@@ -98,7 +98,7 @@ def test_dtypes():
         mg.ones(1).to("tpu")
 
 
-def test_any_numpy_layout_is_read_alike():
+def test_any_numpy_layout_is_read_alike(device):
     x = normal(4, 6)
     frozen = x.copy()
     frozen.flags.writeable = False
@@ -106,7 +106,7 @@ def test_any_numpy_layout_is_read_alike():
         assert_close(mg.tanh(array), np.tanh(array))
 
 
-def test_softmax_edge_cases():
+def test_softmax_edge_cases(device):
     x = tracked([[1e4, -1e4, 9999], [1, 2, 3]])
     weights = mg.softmax(x, mask=[[True] * 3, [False] * 3])
     (weights * [1, 2, 3]).sum().backward()

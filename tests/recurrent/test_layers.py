@@ -3,7 +3,7 @@ import pytest
 
 import minigrad as mg
 import rnn
-from tests.helpers import assert_close, assert_fast_equals_plain, normal, python, results_and_gradients
+from tests.helpers import assert_close, assert_fast_equals_plain, is_simulating, normal, python, results_and_gradients
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
@@ -18,7 +18,9 @@ from tests.helpers import assert_close, assert_fast_equals_plain, normal, python
         ("LSTM", {"proj_size": 3}),
     ],
 )
-def test_layers_match_pytorch(torch, name, options, bidirectional):
+def test_layers_match_pytorch(device, torch, name, options, bidirectional):
+    if is_simulating() and (options or not bidirectional):
+        pytest.skip("slow in the simulator")
     theirs = getattr(torch.nn, name)(4, 5, 2, batch_first=True, bidirectional=bidirectional, **options).double()
     ours = getattr(rnn, name)(4, 5, 2, bidirectional=bidirectional, **options).astype("float64")
     assert list(ours.state_dict()) == list(theirs.state_dict())

@@ -23,11 +23,17 @@ helper = numba.njit(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
 _loaded: list[Any] = []
 
 
+class _QuickCache(caching.FunctionCache):
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        # The base class first loads all of Numba's implementations, which only compiling needs.
+        return self._load_overload(signature, target_context)
+
+
 @cache
 def native(function: Callable[[int, int], None], name: str = "") -> int:
     """The address of `function` as machine code. A closure needs a `name` that says what it closes over."""
     jit, target = numba.njit(no_cfunc_wrapper=False, **OPTIONS), cpu_target.target_context.codegen().magic_tuple()
-    dispatcher = cached_jit(jit, caching.FunctionCache, function, name or function.__name__, target)
+    dispatcher = cached_jit(jit, _QuickCache, function, name or function.__name__, target)
     dispatcher.compile(SIGNATURE)
     _loaded.append(dispatcher)
     return types.CompileResultWAP(dispatcher.overloads[SIGNATURE.args]).__wrapper_address__()
