@@ -15,8 +15,8 @@ from minigrad.tensors import Tensor, tensor
 
 def check_gradients(
     f: Callable[..., Any], *args: Any, step: float = 1e-6, rtol: float = 1e-5, atol: float = 1e-7
-) -> None:
-    """Raise AssertionError if the gradients of `f(*args)` differ from central differences in float64.
+) -> bool:
+    """Return True, or raise AssertionError if the gradients of `f(*args)` differ from central differences in float64.
 
     Float tensors, arrays and lists among `args` are checked as float64 copies. Parameters and modules among
     them are checked in place and must be float64 already. Other arguments pass through. `f` returns a tensor or
@@ -63,6 +63,7 @@ def check_gradients(
                     f"the gradient of {name} is wrong: along a random direction it gives {claimed:.9g}, "
                     f"and finite differences give {measured:.9g}"
                 )
+    return True
 
 
 def _checked_copy(x: Any) -> Any:

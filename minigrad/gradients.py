@@ -1,7 +1,6 @@
 """Gradients of functions, gradients written by hand, and turning gradients off."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -12,20 +11,13 @@ from minigrad.tape import Hub, HubOutput, Node, Rule, backpropagate, clock, mode
 from minigrad.tensors import Tensor, promote
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+def no_grad() -> Any:
     """A context, or decorator, in which this thread records nothing on the tape."""
-    with recording(False):
-        yield
+    return recording(False)
 
 
-@contextmanager
-def recording(on: bool) -> Iterator[None]:
-    before, mode.recording = mode.recording, on
-    try:
-        yield
-    finally:
-        mode.recording = before
+def recording(on: bool) -> Any:
+    return mode.set_to("recording", on)
 
 
 def with_rule(outputs: Sequence[Any], parents: Sequence[Node | None], rule: Rule) -> list[Tensor]:

@@ -31,19 +31,24 @@ class Mode(threading.local):
     noise: Any = None
     """Inside a step: where its random numbers come from."""
 
+    @contextmanager
+    def set_to(self, name: str, value: Any) -> Iterator[None]:
+        """A context in which one of the settings has another value."""
+        before = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, before)
+
 
 mode = Mode()
 clock = itertools.count()
 
 
-@contextmanager
-def on_device(device: str) -> Iterator[None]:
+def on_device(device: str) -> Any:
     """A context in which this thread's new tensors go to `device`. A loop's step runs in one for the loop's device."""
-    before, mode.device = mode.device, device
-    try:
-        yield
-    finally:
-        mode.device = before
+    return mode.set_to("device", device)
 
 
 ALREADY_USED = "this graph's saved values were freed by an earlier backward(); run the forward pass again"

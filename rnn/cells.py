@@ -10,6 +10,8 @@ import minigrad as mg
 from minigrad import Tensor, tree
 from minigrad.nn import Parameter, check_sizes, linear
 
+_UNCHANGING = (Parameter, int, str, type(None))
+
 
 class Cell(mg.nn.Module):
     """One step of a recurrence. Subclasses define `forward(x, state) -> (output, next state)`.
@@ -104,11 +106,12 @@ class GatedCell(Cell):
         return self.update(self.gates(x, state), state)
 
     def trace_key(self) -> Hashable:
-        # Only these exact classes make the promise: a subclass may read anything.
-        kind, attributes = type(self), vars(self)
-        if kind not in (RNNCell, GRUCell, LSTMCell) or any(map(callable, attributes.values())):
+        # Only these exact classes make the promise: a subclass may read anything. A weight that is computed
+        # anew for each call must not be remembered either.
+        kind, held = type(self), vars(self).values()
+        if kind not in (RNNCell, GRUCell, LSTMCell) or not all(isinstance(value, _UNCHANGING) for value in held):
             return None
-        values = [value if isinstance(value, int | str) else id(value) for value in attributes.values()]
+        values = [id(value) if isinstance(value, Parameter) else value for value in held]
         return kind.forward, kind.gates, kind.update, *values
 
 

@@ -56,13 +56,20 @@ class Recurrent(Module):
         own = ("cells", "backward_cells", "dropout")
         yield from ((name, member) for name, member in super().members() if name.partition(".")[0] not in own)
 
-    def __getattr__(self, name: str) -> Parameter:
+    def _cell_parameter(self, name: str) -> Parameter | Module | None:
+        is_possible = "_l" in name and "dropout" in vars(self) and name not in vars(self)
+        return dict(self.members()).get(name) if is_possible else None
+
+    def __getattr__(self, name: str) -> Any:
         """A parameter by its state-dict name, such as `weight_ih_l0`."""
-        if "_l" in name and "dropout" in vars(self):
-            for known, member in self.members():
-                if known == name and isinstance(member, Parameter):
-                    return member
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if (parameter := self._cell_parameter(name)) is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return parameter
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._cell_parameter(name) is not None:
+            raise AttributeError(f"{name} belongs to a cell: use {name}.assign(), or set it on the cell in .cells")
+        super().__setattr__(name, value)
 
     def forward(
         self,

@@ -64,12 +64,8 @@ class Graph:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        outer, mode.tracer = mode.tracer, self
-        try:
-            with recording(True):
-                yield
-        finally:
-            mode.tracer = outer
+        with mode.set_to("tracer", self), recording(True):
+            yield
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> Tensor:
         terms = [self.term_of(x) for x in inputs]

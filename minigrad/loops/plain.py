@@ -62,11 +62,8 @@ def plain_loop(
         def keys(per_sequence: bool) -> Tensor:
             return noise_keys(first_key(), batch, None if per_sequence else times[:, None], device).reshape(batch, 1)
 
-        noise, mode.noise = mode.noise, StepNoise(batch, keys, itertools.count())
-        try:
+        with mode.set_to("noise", StepNoise(batch, keys, itertools.count())):
             return call_step(step, x, state, batch)
-        finally:
-            mode.noise = noise
 
     if not ends.any():
         with no_grad():  # only to learn the outputs' shapes

@@ -11,7 +11,7 @@ from minigrad.arrays import INT64
 from minigrad.loops.execute import execute
 from minigrad.loops.plain import Step, noise_keys, plain_loop
 from minigrad.loops.trace import Replay
-from minigrad.loops.vetting import checked_trace
+from minigrad.loops.vetting import checked_trace, code_of
 from minigrad.random import source
 from minigrad.tape import mode
 from minigrad.tensors import Tensor, tensor
@@ -55,7 +55,7 @@ def scan(
     if key is not None:
         shapes = [(x.shape[2:], x.dtype) for x in sequences] + [(x.shape, x.dtype) for x in states]
         context = mode.recording, mode.inferring, device, batch, tree.structure((xs, state))
-        key = (key, getattr(step, "__code__", type(step)), *context, *shapes)
+        key = (key, code_of(step), *context, *shapes)
     replay = _replays.get(key)
     trace = replay() if replay else None
     if trace is None:

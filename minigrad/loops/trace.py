@@ -125,12 +125,8 @@ class Tracer:
     def run(self, step: Step, xs: tree.Tree, state: tree.Tree) -> Trace:
         x = tree.map(lambda t: self._input(Kind.SEQUENCE, Spec((ROWS, *t.shape[2:]), t.dtype)), xs)
         state = tree.map(lambda t: self._input(Kind.STATE, Spec((ROWS, *t.shape[1:]), t.dtype)), state)
-        noise, mode.noise = mode.noise, StepNoise(self.batch, self._keys, itertools.count())
-        mode.tracer = self
-        try:
+        with mode.set_to("tracer", self), mode.set_to("noise", StepNoise(self.batch, self._keys, itertools.count())):
             y, state = call_step(step, x, state, self.batch)
-        finally:
-            mode.tracer, mode.noise = None, noise
         outputs, state = (tuple(map(self._result, tree.leaves(t))) for t in (y, state))
         return Trace(Structure(tuple(self.lines), outputs, state), tree.structure(y), self.captured)
 

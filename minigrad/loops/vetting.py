@@ -10,11 +10,16 @@ from minigrad.loops.effects import SideEffectError, Snapshot
 from minigrad.loops.plain import Step
 from minigrad.loops.trace import Trace, Tracer, Untraceable, agree
 
-_traced_twice: set[int] = set()
+_traced_twice: set[int | None] = set()
 
 
 class SlowLoopWarning(UserWarning):
     """A step could not become a step program, and runs as a plain Python loop."""
+
+
+def code_of(step: Step) -> object:
+    """What a step has in common with every other that is made from the same source."""
+    return getattr(step, "__code__", type(step))
 
 
 def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int) -> tuple[Tracer, Trace] | None:
@@ -29,7 +34,8 @@ def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int) -> tu
         return tracer, result, before.changes()
 
     tracer, trace, changed = attempt()
-    if changed or (isinstance(trace, Trace) and hash(trace.structure) not in _traced_twice):
+    sighting = hash((code_of(step), trace.structure)) if isinstance(trace, Trace) else None
+    if changed or (sighting is not None and sighting not in _traced_twice):
         # A change that does not recur is a cache being filled, or another thread's doing.
         _, again, changed_again = attempt()
         if recurring := [name for name in changed if name in changed_again]:
@@ -39,7 +45,7 @@ def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int) -> tu
     if not isinstance(trace, Trace):
         warnings.warn_explicit(*trace)
         return None
-    _traced_twice.add(hash(trace.structure))
+    _traced_twice.add(sighting)
     return tracer, trace
 
 

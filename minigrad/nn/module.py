@@ -179,12 +179,8 @@ class Module:
 def inference() -> Iterator[None]:
     """A context in which this thread records no gradients and sees every module as after `eval()`. It changes
     no module, so threads may share one."""
-    before, mode.inferring = mode.inferring, True
-    try:
-        with no_grad():
-            yield
-    finally:
-        mode.inferring = before
+    with mode.set_to("inferring", True), no_grad():
+        yield
 
 
 def _brief(member: Module, holder: Module) -> str:

@@ -15,7 +15,7 @@ from rnn.layers import GRU, LSTM, RNN
 from rnn.metrics import ErrorRates, error_rates
 from rnn.search import beam_search, greedy
 from rnn.seq2seq import Decoder, Encoder, Seq2Seq
-from rnn.text.pairs import Pair, checked_text, references
+from rnn.text.pairs import MAX_SYMBOLS, Pair, checked_text, references
 from rnn.text.tokenizers import TOKENIZERS
 from rnn.vocabulary import Vocabulary
 
@@ -124,7 +124,8 @@ class TextModel:
         sizes = np.array([len(encoded[i]) for i in order])
         for start, stop in pairwise(batch_edges(sizes, math.ceil(BATCH_ROWS / beam), BATCH_TOKENS // beam)):
             ids, lengths = pad([encoded[i] for i in order[start:stop]])
-            decoding = self.network.decoding(ids, lengths, (self.length_ratio * lengths).astype(np.int64) + 10)
+            limits = np.minimum(self.length_ratio * lengths, MAX_SYMBOLS).astype(np.int64) + 10
+            decoding = self.network.decoding(ids, lengths, limits)
             if beam == 1 and not length_penalty:
                 found = [[hypothesis] for hypothesis in greedy(decoding)]
             else:

@@ -16,6 +16,7 @@ MAX_SYMBOLS = 2000
 MAX_LINE = 100_000
 """The most characters in a line, counting columns that are ignored."""
 ENCODING = {"encoding": "utf-8-sig", "errors": "surrogateescape"}
+_QUOTED = re.compile(r'" ?(?:[^" ]|"")(?:[^"]|"")*"')
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
@@ -39,7 +40,7 @@ def checked_text(text: str, where: str) -> str:
 
 def read_pairs(path: str | os.PathLike[str]) -> list[Pair]:
     """The first two columns of a tab-separated file, or of a CSV file if it is named `.csv`. Blank lines are
-    skipped. Quote marks are ordinary text in a tab-separated file."""
+    skipped. Quote marks are ordinary text in a tab-separated file, unless an export added them."""
     is_csv = os.fspath(path).lower().endswith(".csv")
     pairs = []
     with open(path, **ENCODING) as file:  # type: ignore[call-overload]
@@ -56,14 +57,25 @@ def read_pairs(path: str | os.PathLike[str]) -> list[Pair]:
                 where = f"{path}, line {rows.line_num}"
                 source, target = (checked_text(text, where) for text in (*row, "")[:2])
                 if not source or not target:
-                    form = "source,target" if is_csv else "source<TAB>target"
-                    raise ValueError(f"{where}: there is no {'target' if source else 'source'}; write {form}")
+                    missing, gap = "target" if source else "source", "a comma" if is_csv else "a tab"
+                    raise ValueError(f"{where}: there is no {missing}; each line needs a source, {gap} and a target")
                 pairs.append((source, target))
         except csv.Error as error:
             raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
     if not pairs:
         raise ValueError(f"{path} holds no pairs")
-    return pairs
+    return pairs if is_csv else _without_export_quotes(pairs)
+
+
+def _without_export_quotes(pairs: list[Pair]) -> list[Pair]:
+    """Undo the two kinds of quoting that only programs write: around every field, or with doubled quote marks inside."""
+    is_everywhere = all(_QUOTED.fullmatch(text) for pair in pairs for text in pair)
+
+    def plain(text: str) -> str:
+        is_exported = is_everywhere or ('""' in text[1:-1] and _QUOTED.fullmatch(text))
+        return text[1:-1].replace('""', '"').strip() if is_exported else text
+
+    return [(plain(source), plain(target)) for source, target in pairs]
 
 
 def references(pairs: Sequence[Pair]) -> dict[str, list[str]]:

@@ -73,6 +73,8 @@ def test_layer_state():
         assert_close(layer(x[:, 2:], form)[0], whole[:, 2:])
     assert_close(layer(x, (np.zeros((2, 2, 4)),) * 2)[0], whole)
     assert state.h.requires_grad and not rnn.detach(state).h.requires_grad
+    with pytest.raises(AttributeError, match="assign"):
+        layer.weight_ih_l0 = mg.nn.Parameter(normal(16, 3))
     with pytest.raises(TypeError, match=r"state\.h and state\.c"):
         _, _ = state
     with pytest.raises(ValueError, match=r"\(1, 2, 4\).*\(2, 2, 4\)"):

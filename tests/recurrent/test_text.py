@@ -31,6 +31,8 @@ SMALL = ["--hidden-size", "32", "--embedding-size", "16", "--feature-size", "32"
         ("a.tsv", "\n" + CLEAN.replace("\n", "\n \t\n")),
         ("a.tsv", CLEAN.replace("\n", "\tCC-BY\t\n").replace("\t", " \t ")),
         ("a.tsv", unicodedata.normalize("NFD", CLEAN)),
+        ("a.tsv", 'café\tK AE F EY\n"""hi"", he said"\tHH AY\n"5"" nail"\tN EY L\n'),
+        ("a.tsv", '"café"\t"K AE F EY"\n"""hi"", he said"\t"HH AY"\n"5"" nail"\t"N EY L"\n'),
         ("a.CSV", 'café,K AE F EY\r\n,\r\n"""hi"", he said",HH AY,note\r\n"5"" nail", "N EY L"\r\n'),
     ],
 )

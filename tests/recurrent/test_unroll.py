@@ -1,6 +1,7 @@
 """A batch equals its rows, chunks equal the whole, and the fast loop equals the plain one, for every cell."""
 
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -282,6 +283,20 @@ def test_a_stock_cell_never_runs_a_stale_trace():
         change()
         assert_close(after := rnn.unroll(cell, x)[0], rnn.unroll(cell, x, eager=True)[0])
         assert not np.allclose(before, after)
+
+
+def test_a_weight_computed_for_each_call_learns_and_is_not_kept():
+    cell, x = rnn.GRUCell(3, 4), normal(2, 3, 3)
+    raw = cell.weight_hh
+
+    def run(eager):
+        cell.weight_hh = mg.nn.Dropout()(raw)
+        return rnn.unroll(cell, x, eager=eager)
+
+    assert_fast_equals_plain(run, [raw])
+    run(False)
+    dropped, cell.weight_hh = weakref.ref(cell.weight_hh), raw
+    assert dropped() is None
 
 
 def test_freezing_and_using_one_cell_twice():
