@@ -22,7 +22,7 @@ from minigrad.backends import DeviceError
 from minigrad.backends.caching import cached_jit
 
 IS_SIMULATED = bool(numba.config.ENABLE_CUDASIM)
-INSTALL = 'run pip install -e ".[cuda]" in the minigrad-rnn folder'
+INSTALL = 'run pip install -e ".[cuda]" in your clone'
 if not IS_SIMULATED and importlib.util.find_spec("numba_cuda") is None:
     raise DeviceError(f"device 'cuda' needs numba-cuda: {INSTALL}")
 if not hasattr(np, "row_stack"):

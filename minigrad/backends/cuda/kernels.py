@@ -68,7 +68,8 @@ def _label(signature: Signature) -> str:
 
 @cache
 def eager_kernel(signature: Signature) -> Any:
-    return device.kernel(_body(*signature), f"gpu_{_label(signature)}")
+    needs_all_registers = signature[0] == "matmul" and signature[1][0] != FLOAT32
+    return device.kernel(_body(*signature), f"gpu_{_label(signature)}", needs_all_registers)
 
 
 @cache
