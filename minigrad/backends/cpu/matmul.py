@@ -32,7 +32,7 @@ def panel_width(dtype: np.dtype, columns: int = PANEL_BYTES) -> int:
 
 
 def _emit_tile(builder: Any, dtype: np.dtype, height: int, vectors: int, mask: Lanes | None, *args: Any) -> None:
-    depth, out, out_row, a, a_row, a_step, b, b_step, start, start_row, ahead = args
+    depth, out, out_row, a, a_row, a_step, b, b_step, start, start_row, ahead, ahead_step = args
     lanes = VECTOR_BYTES // dtype.itemsize
     masks = [None] * (vectors - 1) + [mask]
     cells = [(i, j) for i in range(height) for j in range(vectors)]
@@ -40,21 +40,28 @@ def _emit_tile(builder: Any, dtype: np.dtype, height: int, vectors: int, mask: L
     def at(base: Any, index: Any, stride: Any, vector: int = 0) -> Any:
         return builder.add(builder.add(base, builder.mul(index, stride)), I64(vector * VECTOR_BYTES))
 
+    def prefetch(address: Any, locality: int) -> None:
+        wanted = builder.inttoptr(address, ir.IntType(8).as_pointer())
+        call_symbol(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(locality), I32(1))
+
     sums = {}
     for i, j in cells:
-        first = Lanes.load(builder, at(start, I64(i), start_row, j), dtype, lanes, masks[j])
-        sums[i, j] = cgutils.alloca_once_value(builder, first.value)
+        # The addend is needed only at the end, so it and the result's lines can arrive while the tile works.
+        sums[i, j] = cgutils.alloca_once_value(builder, Lanes.constant(builder, [0] * lanes, dtype).value)
+        if j * VECTOR_BYTES % 64 == 0:
+            prefetch(at(start, I64(i), start_row, j), 3)
+            prefetch(at(out, I64(i), out_row, j), 3)
     with repeat(builder, depth) as k:
         if height > 2:
-            wanted = builder.inttoptr(at(ahead, k, b_step), ir.IntType(8).as_pointer())
-            call_symbol(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+            prefetch(at(ahead, k, ahead_step), 2)
         panel = [Lanes.load(builder, at(b, k, b_step, j), dtype, lanes, masks[j]) for j in range(vectors)]
         for i in range(height):
             x = Lanes.load_splat(builder, at(at(a, k, a_step), I64(i), a_row), dtype, lanes)
             for j, w in enumerate(panel):
                 builder.store((x * w + x.holding(builder.load(sums[i, j]))).value, sums[i, j])
     for i, j in cells:
-        Lanes(builder, builder.load(sums[i, j]), dtype).store(at(out, I64(i), out_row, j), masks[j])
+        addend = Lanes.load(builder, at(start, I64(i), start_row, j), dtype, lanes, masks[j])
+        (addend + addend.holding(builder.load(sums[i, j]))).store(at(out, I64(i), out_row, j), masks[j])
 
 
 def _tile(dtype: np.dtype) -> Any:
@@ -107,12 +114,16 @@ def matmul_kernel(dtype: np.dtype) -> int:
                 for top in range(0, rows, BLOCK_ROWS):
                     bottom = min(top + BLOCK_ROWS, rows)
                     for j in range(0, columns, panel):
-                        # While it works, each tile prefetches one vector's column of the next panel.
-                        ahead = b + (j + panel) * line[B + 2]
                         i, tiles = top, 0
                         while i < bottom:
                             left = bottom - i
                             height = TILE_ROWS if left > TILE_ROWS + 3 else left if left <= TILE_ROWS else left - 4
+                            # While it works, a tile prefetches part of the next panel, or else of a transposed `a`.
+                            ahead, ahead_step = b + j * line[B + 2], 0
+                            if tiles * 64 < PANEL_BYTES:
+                                ahead, ahead_step = ahead + panel * line[B + 2] + tiles * 64, line[B + 3]
+                            elif j == 0 and line[A + 3] > size:
+                                ahead, ahead_step = a + i * line[A + 1] + 96, line[A + 3]
                             tile(
                                 height,
                                 min(panel, columns - j),
@@ -126,7 +137,8 @@ def matmul_kernel(dtype: np.dtype) -> int:
                                 line[B + 3],
                                 start + i * start_row + j * start_column,
                                 start_row,
-                                ahead + tiles * 64 if tiles * 64 < PANEL_BYTES else b + j * line[B + 2],
+                                ahead,
+                                ahead_step,
                             )
                             i, tiles = i + height, tiles + 1
                 start, start_row, start_column = out, line[OUT + 1], size
