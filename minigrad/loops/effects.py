@@ -6,9 +6,10 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, GeneratorType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -40,21 +41,24 @@ class Snapshot:
     def __init__(self, step: Any) -> None:
         self._records: list[tuple[str, Reader, dict[Any, Any]]] = []
         seen, waiting = {id(step)}, [("step", step)]
+        reaches: list[CodeReach] = []
         for name, owner in itertools.islice(waiting, MOST_OBJECTS):
             held: list[tuple[Any, Any]] = []
             if isinstance(owner, (FunctionType, type)):
-                code = _code_reach(owner)
-                self._records += [(name, read, read()) for read in code.readers]
-                held += [(key, scope.get(key)) for scope, key in code.data]
+                reaches.append(_code_reach(owner))
+                held += [(key, scope.get(key)) for scope, key in reaches[-1].data]
             elif not isinstance(owner, Tensor):
                 held.append((name, type(owner)))
-            if reader := _reader(owner):
+            if isinstance(owner, tuple):  # it cannot change, but what it holds can
+                held += enumerate(owner[:MOST_ITEMS])
+            elif reader := _reader(owner):
                 self._records.append((name, reader, reader()))
                 held += self._records[-1][2].items()
             for key, value in held:
                 if not isinstance(value, PLAIN) and id(value) not in seen:
                     seen.add(id(value))
                     waiting.append((key if key and isinstance(key, str) else name, value))
+        self._records += [("step", read, read()) for read in _scope_readers(*reaches)]
 
     def changes(self) -> list[str]:
         """The names of what has changed since."""
@@ -76,7 +80,7 @@ def _reader(owner: Any) -> Reader | None:
         return lambda: {"": id(owner.storage)}
     if isinstance(owner, FunctionType):
         return None if _is_trusted(owner.__module__) else partial(_function_data, owner)
-    if isinstance(owner, (dict, list, tuple, set, deque)):
+    if isinstance(owner, (dict, list, set, deque)):
         if len(owner) > MOST_ITEMS:
             return lambda: {"": len(owner)}
         return owner.copy if isinstance(owner, dict) else lambda: dict(enumerate(tuple(owner)))
@@ -129,12 +133,22 @@ def _names(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
-class CodeReach(NamedTuple):
+@dataclass(eq=False)
+class CodeReach:
     """The globals, module members and class attributes that some code, and the code that it names, can use."""
 
-    readers: list[Reader]
+    names: list[tuple[Scope, str]]
     data: list[tuple[Scope, str]]
-    """Where those that are not plain code are."""
+    """Those that can change inside."""
+
+
+@lru_cache(maxsize=256)
+def _scope_readers(*reaches: CodeReach) -> list[Reader]:
+    """One reader for each scope, however much of the code uses it."""
+    scopes: dict[int, tuple[Scope, set[str]]] = {}
+    for scope, name in (entry for reach in reaches for entry in reach.names):
+        scopes.setdefault(id(scope), (scope, set()))[1].add(name)
+    return [partial(_read, scope, tuple(names)) for scope, names in scopes.values()]
 
 
 _reaches: dict[Any, CodeReach] = {}
@@ -151,20 +165,19 @@ def _code_reach(owner: FunctionType | type) -> CodeReach:
 
 
 def _follow_code(root: Any) -> CodeReach:
-    watched: dict[int, tuple[Scope, set[str]]] = {}
-    data, code = [], [root]
+    reach, code = CodeReach([], []), [root]
     for owner in code:
         if _is_trusted(owner.__module__):
             continue
         if isinstance(owner, type):
             code += [base for base in owner.__bases__ if base not in code]
             scopes: list[Scope] = [vars(owner)]
-            names = [name for name in vars(owner) if name[:2] != "__" or name == "__call__"]
+            private = "_" if issubclass(owner, tuple) else "__"  # a named tuple has machinery of its own
+            names = [name for name in vars(owner) if not name.startswith(private) or name == "__call__"]
         else:
             scopes, names = [owner.__globals__], list(_names(owner.__code__))
         for scope in scopes:
             for name in filter(scope.__contains__, names):
-                watched.setdefault(id(scope), (scope, set()))[1].add(name)
                 value = scope[name]
                 if isinstance(value, ModuleType):
                     if value.__name__ != "minigrad" and all(vars(value) is not known for known in scopes):
@@ -172,13 +185,16 @@ def _follow_code(root: Any) -> CodeReach:
                 elif isinstance(value, type) or (isinstance(value, FunctionType) and _holds_no_data(value)):
                     code += [] if value in code else [value]
                 else:
-                    data.append((scope, name))
-    return CodeReach([partial(_read, scope, tuple(names)) for scope, names in watched.values()], data)
+                    reach.names.append((scope, name))
+                    if not isinstance(value, PLAIN) and not isinstance(getattr(value, "__self__", None), ModuleType):
+                        reach.data.append((scope, name))
+    return reach
 
 
 def _holds_no_data(function: FunctionType) -> bool:
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return not vars(function) and not function.__closure__ and all(isinstance(value, PLAIN) for value in values)
+    is_closed = any(name != "__class__" for name in function.__code__.co_freevars)  # super() uses that one
+    return not vars(function) and not is_closed and all(isinstance(value, PLAIN) for value in values)
 
 
 def _read(scope: Scope, names: tuple[str, ...]) -> dict[str, Any]:

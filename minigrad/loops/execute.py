@@ -27,8 +27,7 @@ from minigrad.ops.elementwise import ADD
 from minigrad.tape import mode
 from minigrad.tensors import Tensor
 
-# A block of steps should fit the L2 cache, yet have enough rows to repay reading the weights.
-BLOCK_BYTES, FEWEST_BLOCK_ROWS = 1 << 19, 240
+CACHE_BYTES = 1 << 20
 MOST_BYTES_OF_TOTALS = 1 << 29
 PAGE = 4096
 
@@ -66,6 +65,13 @@ class Plan:
 
 
 plan_for = lru_cache(maxsize=512)(Plan)
+
+
+def tokens_per_block(bytes_per_token: int) -> int:
+    """A block should leave room in the L2 cache, yet have enough rows to repay reading the weights. If it cannot stay
+    in the cache anyway, more rows are better."""
+    fitting = CACHE_BYTES // max(bytes_per_token, 1)
+    return max(96, fitting // 4) if fitting >= 96 else 256
 
 
 def _buffer_per_task(order: Schedule, nbytes: int) -> tuple[Any, range]:
@@ -112,7 +118,7 @@ class Pass:
         totals = [(x.address, x.strides[0] * x.dtype.itemsize) for _, x in self._totals]
 
         # The first share is the largest.
-        wanted_rows = max(FEWEST_BLOCK_ROWS, BLOCK_BYTES // max(program.block.per_row, 1))
+        wanted_rows = tokens_per_block(program.block.per_row)
         block_rows = max(shares[0].rows, min(wanted_rows, shares[0].tokens_between(start, stop)))
         self._step_memory, step_bases = _buffer_per_task(order, program.step.nbytes(shares[0].rows))
         self._block_memory, block_bases = _buffer_per_task(order, program.block.nbytes(block_rows))

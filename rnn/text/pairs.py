@@ -68,7 +68,7 @@ def read_pairs(path: str | os.PathLike[str]) -> list[Pair]:
 
 
 def _without_export_quotes(pairs: list[Pair]) -> list[Pair]:
-    """Undo the two kinds of quoting that only programs write: around every field, or with doubled quote marks inside."""
+    """Undo the quoting that only programs write: around every field, or with doubled quote marks inside."""
     is_everywhere = all(_QUOTED.fullmatch(text) for pair in pairs for text in pair)
 
     def plain(text: str) -> str:

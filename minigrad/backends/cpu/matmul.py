@@ -44,13 +44,14 @@ def _emit_tile(builder: Any, dtype: np.dtype, height: int, vectors: int, mask: L
         wanted = builder.inttoptr(address, ir.IntType(8).as_pointer())
         call_symbol(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(locality), I32(1))
 
-    sums = {}
-    for i, j in cells:
-        # The addend is needed only at the end, so it and the result's lines can arrive while the tile works.
-        sums[i, j] = cgutils.alloca_once_value(builder, Lanes.constant(builder, [0] * lanes, dtype).value)
-        if j * VECTOR_BYTES % 64 == 0:
-            prefetch(at(start, I64(i), start_row, j), 3)
-            prefetch(at(out, I64(i), out_row, j), 3)
+    zero = Lanes.constant(builder, [0] * lanes, dtype)
+    sums = {cell: cgutils.alloca_once_value(builder, zero.value) for cell in cells}
+    # The addend is needed only at the end, so it and the result's lines can arrive while a deep tile works.
+    with builder.if_then(builder.icmp_signed(">=", depth, I64(64))):
+        for i, j in cells:
+            if j * VECTOR_BYTES % 64 == 0:
+                prefetch(at(start, I64(i), start_row, j), 3)
+                prefetch(at(out, I64(i), out_row, j), 3)
     with repeat(builder, depth) as k:
         if height > 2:
             prefetch(at(ahead, k, ahead_step), 2)
