@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 import minigrad as mg
 from minigrad import Tensor, tree
-from rnn.cells import Cell, prepare
+from rnn.cells import Cell, GatedCell, prepare
 
 
 def unroll(
@@ -34,6 +34,8 @@ def unroll(
     eager: run the plain Python loop, which allows side effects and breakpoints.
     """
     x, state, initial = prepare(cell, x, state)
+    if isinstance(cell, GatedCell) and isinstance(x, Tensor) and x.ndim < 3 and x.dtype.kind == "f":
+        raise ValueError(f"the input must have shape (batch, time, {cell.input_size}), not {x.shape}")
     key = cell.trace_key()
     scan = partial(mg.scan, lengths=lengths, reverse=reverse, checkpoint=checkpoint, eager=eager)
     if resets is None:

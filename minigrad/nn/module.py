@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,6 +36,11 @@ class Parameter(Tensor):
         """Take over fresh, dense storage. The old storage is never written, so it needs no version number."""
         storage.buffer.packs = {}
         self.storage, self.dtype = storage, storage.dtype
+
+    def _refuse_in_place(self, other: Any) -> NoReturn:
+        raise TypeError("`p -= x` would only rebind the name; change a parameter with p.assign(p - x)")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_in_place
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self.detach(), self.dtype, self.requires_grad)

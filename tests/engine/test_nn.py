@@ -43,6 +43,12 @@ def test_a_bad_state_dict_changes_nothing(change, message):
     np.testing.assert_equal(model.state_dict(), before)
 
 
+def test_a_parameter_is_not_silently_rebound():
+    model = nn.Linear(2, 1)
+    with pytest.raises(TypeError, match="assign"):
+        model.weight -= 1
+
+
 def test_a_kept_state_dict_survives_training(device):
     model = nn.Linear(2, 1)
     best, output = model.state_dict(), model([1.0, 2.0])

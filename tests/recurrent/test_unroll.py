@@ -178,6 +178,8 @@ def test_a_bad_length_is_named(lengths, named):
 def test_wrong_shapes_are_named():
     with pytest.raises(ValueError, match=r"\[3, 4\].*\[2, 4\]"):
         rnn.unroll(make("gru"), normal(2, 3, 3), normal(3, 4))
+    with pytest.raises(ValueError, match=r"\(batch, time, 3\), not \(2, 3\)"):
+        rnn.unroll(make("gru"), normal(2, 3))
     with pytest.raises(ValueError, match="expected 3 input features"):
         rnn.unroll(make("gru"), normal(2, 3, 7))
     with pytest.raises(ValueError, match=r"resets must have shape \(2, 3\)"):
