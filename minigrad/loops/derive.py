@@ -10,7 +10,7 @@ from minigrad.loops.graph import Graph, Loop, Term, ancestors
 from minigrad.loops.rows import Spec
 from minigrad.loops.trace import Custom, Input, Kind, Line, Seed, Structure
 from minigrad.ops import elementwise
-from minigrad.ops.base import Op, View
+from minigrad.ops.base import View
 from minigrad.ops.elementwise import Cast, Uniform
 from minigrad.ops.indexing import Gather
 from minigrad.ops.matmul import MATMUL
@@ -140,13 +140,17 @@ def _sums_over_rows(gradients: list[Term]) -> list[Term]:
     return [term for term in ancestors(gradients, with_rows) if not term.has_rows and with_rows & set(term.inputs)]
 
 
-def _cost(op: Op | None, source: Term) -> int:
+def _cost(term: Term) -> int:
     """How dear it is to compute a term again, next to reading it back from memory."""
+    op, too_dear = term.op, MOST_RECOMPUTED + 1
     if isinstance(op, View):
         return 0
     if isinstance(op, Gather):
-        return 0 if source.kind else 1
-    return 1 if op in CHEAP or isinstance(op, Assemble | Cast | Uniform) else MOST_RECOMPUTED + 1
+        return 0 if term.inputs[0].kind else 1
+    if op is elementwise.ADD and any(x.op is elementwise.MULTIPLY for x in term.inputs):
+        # It might fuse in one loop and not in the other, and rules such as max's need the very same bits.
+        return too_dear
+    return 1 if op in CHEAP or isinstance(op, Assemble | Cast | Uniform) else too_dear
 
 
 def _worth_saving(loop: Loop, forward: set[Term]) -> list[Term]:
@@ -163,7 +167,7 @@ def _worth_saving(loop: Loop, forward: set[Term]) -> list[Term]:
         if term.kind is not None or not term.has_rows:
             costs[term] = MOST_RECOMPUTED + 1 if term.kind is Kind.STATE else 0
         else:
-            costs[term] = _cost(term.op, term.inputs[0]) + sum(costs[x] for x in set(term.inputs))
+            costs[term] = _cost(term) + sum(costs[x] for x in set(term.inputs))
         if term in needed and costs[term] > MOST_RECOMPUTED:
             saves.append(term)
             costs[term] = 0

@@ -163,6 +163,17 @@ def test_constant_results_and_no_state():
     assert_fast_equals_plain(lambda eager: loop(lambda x, h: (h, mg.zeros((3, 3), "float64")), eager=eager), [X, H])
 
 
+def test_a_recomputed_value_rounds_as_it_did_going_forward():
+    x, shift = mg.tensor(normal(20, 20, 3), requires_grad=True), mg.tensor(normal(3))
+
+    def step(x, h):  # the gradient of max looks for the element that equals the result
+        product = mg.sigmoid(h) * (1 - h)
+        return mg.tanh(product) + (product + shift).max(1, keepdims=True), h + x
+
+    start = mg.tensor(normal(20, 3))
+    assert_fast_equals_plain(lambda eager: mg.scan(step, x, start, eager=eager), [x])
+
+
 def test_an_unused_output_gives_no_gradient():
     weight = mg.nn.Parameter(np.zeros(3), "float64")
     (y, _), _ = loop(lambda x, h: ((h, mg.sqrt(x * weight)), h + x))
