@@ -1,9 +1,11 @@
-"""Kernels and memory. A backend is a package with these names, and the rest of minigrad uses no others:
+"""Kernels and memory. A backend is a package with these names:
 
 Buffer        pooled bytes with an `address`, which `write` and `read` copy from and to NumPy
 Program       instructions that run once
 LoopProgram   a step program, and how many tasks to share its rows among
 panel_width   how the matmul kernel wants a weight packed
+
+Beyond those, a CPU buffer has `view`, and the CUDA backend has `borrowed` and `interface_of` for the array interface.
 """
 
 import importlib

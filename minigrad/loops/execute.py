@@ -120,6 +120,7 @@ class Pass:
         # The first share is the largest.
         wanted_rows = tokens_per_block(program.block.per_row)
         block_rows = max(shares[0].rows, min(wanted_rows, shares[0].tokens_between(start, stop)))
+        # The tasks hold only addresses, so these attributes keep the memory out of the pool.
         self._step_memory, step_bases = _buffer_per_task(order, program.step.nbytes(shares[0].rows))
         self._block_memory, block_bases = _buffer_per_task(order, program.block.nbytes(block_rows))
         tasks = []

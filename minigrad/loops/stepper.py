@@ -18,7 +18,8 @@ class Stepper:
     """Runs `step(x, state) -> (y, state)` on one NumPy input (batch, ...) after another, and keeps the state.
 
     The step is traced once, under `nn.inference`, for inputs with the shapes and dtypes of `x`. Parameters that
-    change are seen at the next call. It is not for use from two threads at once.
+    change are seen at the next call. On a GPU, or if the step is random or reads a captured tensor's values, it is
+    traced at every call. It is not for use from two threads at once.
     """
 
     def __init__(self, step: Step, x: tree.Tree, state: tree.Tree) -> None:
