@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +12,28 @@ from minigrad.arrays import Array, Layout
 from minigrad.backends import backend
 from minigrad.instructions import Builder, Slot
 from minigrad.ops.base import Op, View
-from minigrad.ops.matmul import pack
+
+MOST_DENSELY_FILLED = 4096
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Array:
     """An uninitialised dense array."""
     layout, nbytes = _dense(shape, dtype)
     return Array(backend(device).Buffer(nbytes), layout)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: np.dtype, device: str) -> Array:
+    """An array of one value, which is shared and so must never be written. A small one is dense."""
+    return _filled(shape, value, math.copysign(1, value), dtype, device)
+
+
+@lru_cache(maxsize=1024)
+def _filled(shape: tuple[int, ...], value: float, sign: float, dtype: np.dtype, device: str) -> Array:
+    """`sign` keeps 0.0 and -0.0 apart in the cache."""
+    with np.errstate(over="ignore"):
+        number = np.asarray(value, dtype)
+    stored = shape if math.prod(shape) <= MOST_DENSELY_FILLED else ()
+    return from_numpy(np.broadcast_to(number, stored), dtype, device).broadcast(shape)
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Array:
@@ -67,9 +82,9 @@ class Plan:
             op.lower(build, out, *inputs)
         else:
             out = op(build, *inputs)
-        self.packs = [matrix for _, matrix in build.packs]
+        self.packs = [(matrix, pack) for _, matrix, pack in build.packs]
         used = [out.buffer, *(x.buffer for line in build.instructions for x in line.operands)]
-        added = [slot for slot in dict.fromkeys([*(slot for slot, _ in build.packs), *used]) if slot.base < 0]
+        added = [slot for slot in dict.fromkeys([*(slot for slot, *_ in build.packs), *used]) if slot.base < 0]
         for base, slot in enumerate(added, len(inputs)):
             slot.base = base
         self.fresh = [slot.nbytes for slot in added[len(self.packs) :]]
@@ -95,8 +110,8 @@ def evaluate(op: Op | Callable[..., Array], inputs: Sequence[Array]) -> Array:
             raise mixed_devices(first.device, x.device)
         bases.append(x.buffer.address + x.offset * x.dtype.itemsize)
     if plan.packs:
-        packs = [packed(inputs[matrix.buffer.base], matrix) for matrix in plan.packs]
-        bases += [buffer.address for buffer in packs]
+        packs = [packed(inputs[matrix.buffer.base], matrix, pack) for matrix, pack in plan.packs]
+        bases += [x.buffer.address for x in packs]
     fresh = list(map(new_buffer, plan.fresh))
     for buffer in fresh:
         bases.append(buffer.address)
@@ -104,17 +119,17 @@ def evaluate(op: Op | Callable[..., Array], inputs: Sequence[Array]) -> Array:
     return first if plan.is_in_place else Array(fresh[0], out.layout)
 
 
-def packed(source: Array, matrix: Array) -> Any:
-    """A buffer holding `matrix`, a view relative to `source`, in panels. Parameters remember theirs."""
-    key, known = (source.offset + matrix.offset, matrix.layout), source.buffer.packs
+def packed(source: Array, matrix: Array, pack: Callable[[Builder, Array], Array]) -> Array:
+    """`matrix`, a view relative to `source`, in panels. Parameters remember theirs."""
+    key, known = (source.offset + matrix.offset, matrix.layout, pack), source.buffer.packs
     if known is not None and key in known:
         return known[key]
-    buffer = evaluate(pack, [Array(source.buffer, matrix.layout, key[0])]).buffer
+    panels = evaluate(pack, [Array(source.buffer, matrix.layout, key[0])])
     if known is not None:
         if len(known) >= 16:
             known.clear()
-        known[key] = buffer
-    return buffer
+        known[key] = panels
+    return panels
 
 
 def copy(x: Array) -> Array:

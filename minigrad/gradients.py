@@ -7,7 +7,7 @@ from typing import Any
 from minigrad import tree
 from minigrad.arrays import FLOAT32
 from minigrad.functions.creation import zeros_like
-from minigrad.tape import Hub, HubOutput, Node, Rule, backpropagate, clock, mode
+from minigrad.tape import Hub, HubOutput, Node, Rule, Setting, backpropagate, clock, mode
 from minigrad.tensors import Tensor, promote
 
 
@@ -17,7 +17,7 @@ def no_grad() -> Any:
 
 
 def recording(on: bool) -> Any:
-    return mode.set_to("recording", on)
+    return Setting("recording", on)
 
 
 def with_rule(outputs: Sequence[Any], parents: Sequence[Node | None], rule: Rule) -> list[Tensor]:

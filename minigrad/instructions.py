@@ -7,7 +7,7 @@ few dozen: both come from the same builder and run on the same kernels.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -87,8 +87,8 @@ class Builder:
     def __init__(self, device: str = "cpu") -> None:
         self.device = device
         self.instructions: list[Instruction] = []
-        self.packs: list[tuple[Slot, Array]] = []
-        """Slots to be bound to a matrix in packed panels, each with the matrix to pack."""
+        self.packs: list[tuple[Slot, Array, Callable[[Builder, Array], Array]]] = []
+        """Slots to be bound to a matrix in packed panels, each with the matrix and the function that packs it."""
 
     def new(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
         """Fresh memory. A loop's batch axis always lies outermost."""
@@ -104,11 +104,11 @@ class Builder:
 
     def unit_stride(self, x: Array) -> Array:
         """`x`, or a copy if its last axis is not contiguous."""
-        return x if x.shape[-1] == 1 or x.strides[-1] == 1 else self.dense(x)
+        return x if not x.shape or x.shape[-1] == 1 or x.strides[-1] == 1 else self.dense(x)
 
-    def packed(self, matrix: Array) -> Slot:
+    def packed(self, matrix: Array, pack: Callable[[Builder, Array], Array]) -> Slot:
         """The slot that will hold a constant `matrix` in the backend's panels."""
-        self.packs.append((Slot(), matrix))
+        self.packs.append((Slot(), matrix, pack))
         return self.packs[-1][0]
 
     def copy(self, out: Array, x: Array) -> None:

@@ -6,11 +6,11 @@ import heapq
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minigrad.ops.base import Op, Patch
+from minigrad.ops.base import Op
 from minigrad.ops.elementwise import ADD
 from minigrad.ops.reductions import sum_to
 from minigrad.ops.shapes import Assemble, swapped
@@ -26,29 +26,45 @@ class Mode(threading.local):
     inferring: bool = False
     device: str = "cpu"
     """Where new tensors go."""
+    precision: str = "float32"
+    """Of the operands of matrix products."""
     tracer: Any = None
     """While a step is traced: what takes its ops in place of the kernels."""
     noise: Any = None
     """Inside a step: where its random numbers come from."""
-
-    @contextmanager
-    def set_to(self, name: str, value: Any) -> Iterator[None]:
-        """A context in which one of the settings has another value."""
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
 
 
 mode = Mode()
 clock = itertools.count()
 
 
+class Setting:
+    """A context, or decorator, in which one of this thread's `mode` settings has another value."""
+
+    __slots__ = ("_before", "_name", "_value")
+
+    def __init__(self, name: str, value: Any) -> None:
+        self._name, self._value = name, value
+
+    def __enter__(self) -> None:
+        self._before = getattr(mode, self._name)
+        setattr(mode, self._name, self._value)
+
+    def __exit__(self, *error: object) -> None:
+        setattr(mode, self._name, self._before)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with Setting(self._name, self._value):
+                return function(*args, **kwargs)
+
+        return wrapped
+
+
 def on_device(device: str) -> Any:
     """A context in which this thread's new tensors go to `device`. A loop's step runs in one for the loop's device."""
-    return mode.set_to("device", device)
+    return Setting("device", device)
 
 
 ALREADY_USED = "this graph's saved values were freed by an earlier backward(); run the forward pass again"
@@ -116,7 +132,7 @@ class Hub(Node):
     __slots__ = ("rule",)
 
     def __init__(self, rule: Rule, parents: Sequence[Node | None]) -> None:
-        super().__init__((), parents)
+        self.shape, self.parents, self.order, self.keeper = (), parents, -next(clock), None
         self.rule: Rule | None = rule
 
     def backward(self, g: dict[int, Tensor]) -> Sequence[Any]:
@@ -130,7 +146,7 @@ class HubOutput(Node):
     __slots__ = ("output",)
 
     def __init__(self, hub: Hub, output: int, shape: tuple[int, ...]) -> None:
-        super().__init__(shape, (hub,))
+        self.shape, self.parents, self.order, self.keeper = shape, (hub,), -next(clock), None
         self.output = output
 
     def backward(self, g: Tensor) -> Sequence[Any]:
@@ -156,31 +172,28 @@ def backpropagate(seeds: Iterable[tuple[Node, Tensor]], since: int = -1) -> dict
     parts: dict[Node, list[Any]] = {}
     waiting: list[tuple[int, Node]] = []
     found = {}
-
-    def deliver(node: Node, g: Any) -> None:
-        if node not in dense:
-            dense[node] = None
-            heapq.heappush(waiting, (node.order, node))
-        if isinstance(g, (Patch, Port)):
-            parts.setdefault(node, []).append(g)
-        else:
-            g = g if g.shape == node.shape else sum_to(g, node.shape)
-            dense[node] = g if dense[node] is None else ADD(dense[node], g)
-
+    arriving: Iterable[tuple[Node | None, Any]] = seeds
     recording, mode.recording = mode.recording, False
     try:
-        for node, g in seeds:
-            deliver(node, g)
-        while waiting:
+        while True:
+            for node, g in arriving:
+                if node is None or g is None:
+                    continue
+                if node not in dense:
+                    dense[node] = None
+                    heapq.heappush(waiting, (node.order, node))
+                if isinstance(g, tuple):  # a Patch or a Port
+                    parts.setdefault(node, []).append(g)
+                else:
+                    g = g if g.shape == node.shape else sum_to(g, node.shape)
+                    dense[node] = g if dense[node] is None else ADD(dense[node], g)
+            if not waiting:
+                return found
             order, node = heapq.heappop(waiting)
             g = _join(node, dense.pop(node), parts.pop(node)) if node in parts else dense.pop(node)
             is_leaf = not node.parents or -order < since
             if is_leaf or node.keeper:
                 found[node] = g
-            if not is_leaf:
-                for parent, gradient in zip(node.parents, node.backward(g)):
-                    if parent is not None and gradient is not None:
-                        deliver(parent, gradient)
+            arriving = () if is_leaf else zip(node.parents, node.backward(g))
     finally:
         mode.recording = recording
-    return found

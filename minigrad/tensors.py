@@ -6,7 +6,6 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -98,7 +97,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:
         """The axes in reverse order."""
-        return apply(_reversal(len(self.shape)), (self,))
+        return apply(Transpose(tuple(range(len(self.shape)))[::-1]), (self,))
 
     @property
     def requires_grad(self) -> bool:
@@ -131,9 +130,10 @@ class Tensor:
         if grad is None:
             if self.size != 1:
                 raise ValueError(f"backward() needs a gradient for a tensor of shape {self.shape}")
-            seed = self.constant(1).reshape(self.shape) if self.shape else self.constant(1)
+            seed = Tensor(eager.filled(self.shape, 1, self.dtype, self.device))
         else:
-            seed = Tensor(promote(self, grad)[1].storage)
+            is_like = isinstance(grad, Tensor) and grad.dtype is self.dtype
+            seed = Tensor((grad if is_like else promote(self, grad)[1]).storage)  # type: ignore[union-attr]
             if seed.shape != self.shape:
                 raise ValueError(f"the gradient has shape {seed.shape}, but the tensor has {self.shape}")
         for node, g in backpropagate([(self.node, seed)]).items():
@@ -364,19 +364,7 @@ def _convert(x: Any, dtype: np.dtype, device: str) -> Tensor:
 
 def scalar(value: float, dtype: np.dtype, device: str) -> Tensor:
     """A number as a 0-d tensor."""
-    return Tensor(_scalar_storage(value, math.copysign(1, value), dtype, device))
-
-
-@lru_cache(maxsize=1024)
-def _scalar_storage(value: float, sign: float, dtype: np.dtype, device: str) -> Array:
-    """`sign` keeps 0.0 and -0.0 apart in the cache."""
-    with np.errstate(over="ignore"):
-        return eager.from_numpy(np.asarray(value, dtype), dtype, device)
-
-
-@lru_cache
-def _reversal(ndim: int) -> Transpose:
-    return Transpose(tuple(reversed(range(ndim))))
+    return Tensor(eager.filled((), value, dtype, device))
 
 
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:
@@ -395,15 +383,16 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
 
 def check_dtype(dtype: DTypeLike) -> np.dtype:
     """One of the four dtypes that tensors have."""
-    if np.dtype(dtype) not in DTYPES:
-        raise TypeError(f"dtype must be float32, float64, int64 or bool, not {np.dtype(dtype)}")
-    return DTYPES[DTYPES.index(np.dtype(dtype))]
+    try:
+        return DTYPES[DTYPES.index(np.dtype(dtype))]
+    except ValueError:
+        raise TypeError(f"dtype must be float32, float64, int64 or bool, not {np.dtype(dtype)}") from None
 
 
 def as_shape(shape: int | Sequence[int], unknown: bool = False) -> Shape:
     """A size or sizes as a tuple of Python integers. `unknown` allows -1."""
-    sizes = tuple(map(operator.index, [shape] if isinstance(shape, int | np.integer) else shape))
-    if any(size < -unknown for size in sizes):
+    sizes = tuple(map(operator.index, [shape] if isinstance(shape, (int, np.integer)) else shape))
+    if sizes and min(sizes) < -unknown:
         raise ValueError(f"shape {sizes} has a negative size")
     return sizes
 

@@ -8,9 +8,15 @@ Tree = Any
 
 def leaves(tree: Tree) -> list[Any]:
     """Everything in `tree` that is not a tuple or None, in order."""
-    if isinstance(tree, tuple):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [] if tree is None else [tree]
+    if not isinstance(tree, tuple):
+        return [] if tree is None else [tree]
+    found = []
+    for branch in tree:
+        if isinstance(branch, tuple):
+            found += leaves(branch)
+        elif branch is not None:
+            found.append(branch)
+    return found
 
 
 def structure(tree: Tree) -> Tree:
@@ -31,5 +37,7 @@ def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         return unflatten(tree, [function(*group) for group in groups])
     if not isinstance(tree, tuple):
         return None if tree is None else function(tree)
-    branches = [map(function, branch) for branch in tree]
-    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+    branches = []
+    for branch in tree:
+        branches.append(map(function, branch) if branch is None or isinstance(branch, tuple) else function(branch))
+    return tuple(branches) if type(tree) is tuple or not hasattr(tree, "_fields") else type(tree)(*branches)

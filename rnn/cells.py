@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import Tensor, tree
 from minigrad.nn import Parameter, check_sizes, linear
 
-_UNCHANGING = (Parameter, int, str, type(None))
+_UNCHANGING = {Parameter, int, bool, np.int64, str, type(None)}
 
 
 class Cell(mg.nn.Module):
@@ -51,14 +51,17 @@ def prepare(cell: Cell, x: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree
             return data
         return mg.tensor(data, dtype if np.asarray(data).dtype.kind == "f" else None, device)
 
+    def conform(data: Any) -> Tensor:
+        t = convert(data).to(place)
+        return t if dtype is None or t.dtype is dtype or t.dtype.kind != "f" else t.astype(dtype)
+
     x = tree.map(convert, x)
     inputs = tree.leaves(x)
     if not inputs or not inputs[0].shape:
         raise ValueError("a cell's input must have the batch as its first axis")
-    dtype = dtype or next((t.dtype for t in inputs if t.dtype.kind == "f"), None)
-    with mg.on_device(inputs[0].device):
-        initial = tree.map(lambda t: convert(t).to(inputs[0].device), cell.initial_state(len(inputs[0])))
-    initial = tree.map(lambda t: t.astype(dtype) if dtype and t.dtype.kind == "f" else t, initial)
+    dtype, place = dtype or next((t.dtype for t in inputs if t.dtype.kind == "f"), None), inputs[0].device
+    with mg.on_device(place):
+        initial = tree.map(conform, cell.initial_state(inputs[0].shape[0]))
     if state is None:
         return x, initial, initial
     state = tree.map(convert, state)
@@ -109,10 +112,9 @@ class GatedCell(Cell):
         # Only these exact classes make the promise: a subclass may read anything. A weight that is computed
         # anew for each call must not be remembered either.
         kind, held = type(self), vars(self).values()
-        if kind not in (RNNCell, GRUCell, LSTMCell) or not all(isinstance(value, _UNCHANGING) for value in held):
+        if kind not in (RNNCell, GRUCell, LSTMCell) or not _UNCHANGING.issuperset(map(type, held)):
             return None
-        values = [id(value) if isinstance(value, Parameter) else value for value in held]
-        return kind.forward, kind.gates, kind.update, *values
+        return kind.forward, kind.gates, kind.update, *[id(v) if type(v) is Parameter else v for v in held]
 
 
 class RNNGates(NamedTuple):

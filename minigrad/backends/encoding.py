@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
+from struct import Struct
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -66,16 +68,18 @@ class Task(NamedTuple):
     steps: int
     sizes: tuple[int, int, int]
     """Its sequences, the tokens in a block, and all of its tokens."""
-    bases: list[int]
 
 
-def encode_jobs(tasks: Sequence[Task], head: Sequence[int], backward: bool) -> array:
-    """`head` is the words before TASKS."""
-    shared = [*head, len(tasks), BASES + len(tasks[0].bases), backward]
-    words = []
-    for _, starts, steps, sizes, bases in tasks:
-        words += [*shared, starts, steps, 0, *sizes, *bases]
-    return array("q", words)
+def encode_jobs(tasks: Sequence[Task], bases: Sequence[Sequence[int]], head: Sequence[int], backward: bool) -> bytes:
+    """`bases` has a list for each task, and `head` is the words before TASKS."""
+    count, size, jobs = len(tasks), BASES + len(bases[0]), []
+    pack = _packer(size)
+    for (_, starts, steps, sizes), own in zip(tasks, bases):
+        jobs.append(pack(*head, count, size, backward, starts, steps, 0, *sizes, *own))
+    return b"".join(jobs)
+
+
+_packer = cache(lambda words: Struct(f"{words}q").pack)
 
 
 def raise_reported(index: int, count: int) -> NoReturn:

@@ -58,7 +58,7 @@ class PooledBuffer:
         except IndexError:
             self.memory, self.address = self.allocate(size)
         self._keep = keep
-        self.packs: dict[Any, PooledBuffer] | None = None
+        self.packs: dict[Any, Array] | None = None
         """For a parameter's buffer: packed copies of its matrices, which die with it and so are never stale."""
 
     def __del__(self) -> None:

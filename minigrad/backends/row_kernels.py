@@ -112,6 +112,26 @@ def logsumexp(loops: Loops, out: Row, x: Row) -> None:
     out.scalar = peak + log_sum
 
 
+def _mean(loops: Loops, dtype: np.dtype, value: Callable[[Position], Value]) -> Value:
+    return _sum(loops, dtype, value) * (1 / loops.width.astype(dtype))
+
+
+def inverse_deviation(loops: Loops, out: Row, x: Row, eps: Row) -> None:
+    mean = _mean(loops, x.dtype, lambda at: x[at])
+    out.scalar = 1 / (_mean(loops, x.dtype, lambda at: (x[at] - mean) * (x[at] - mean)) + eps.scalar).sqrt()
+
+
+def standardize(loops: Loops, out: Row, x: Row, scale: Row) -> None:
+    mean, factor = _mean(loops, x.dtype, lambda at: x[at]), scale.scalar
+    _fill(loops, out, lambda at: (x[at] - mean) * factor)
+
+
+def standardize_gradient(loops: Loops, out: Row, g: Row, y: Row, scale: Row) -> None:
+    mean, along = _mean(loops, g.dtype, lambda at: g[at]), _mean(loops, g.dtype, lambda at: g[at] * y[at])
+    factor = scale.scalar
+    _fill(loops, out, lambda at: (g[at] - mean - y[at] * along) * factor)
+
+
 def cross_entropy(loops: Loops, out: Row, x: Row, target: Row, keep: Row, smoothing: Row) -> None:
     out.scalar = loops.value(0, out.dtype)
     label = target.scalar
@@ -141,6 +161,14 @@ def gather(loops: Loops, out: Row, table: Row, ids: Row) -> None:
     with loops.if_in_range(index, count):
         row = table.indexed(index, stride)
         _fill(loops, out, lambda at: row[at])
+
+
+def gather_earlier(loops: Loops, out: Row, outputs: Row, initial: Row, ids: Row) -> None:
+    """A loop's state before each token: an earlier token's output, or where the id is negative, an initial state."""
+    stride, index = loops.params[1], ids.scalar
+    for table, applies, row in (outputs, index >= 0, index), (initial, index < 0, -1 - index):
+        with loops.only_if(applies):
+            _fill(loops, out, table.indexed(row, stride).__getitem__)
 
 
 def scatter(adds: bool, loops: Loops, table: Row, x: Row, ids: Row) -> None:
@@ -173,6 +201,7 @@ ROW_KERNELS: dict[str, Callable[..., None]] = {
     **{name: partial(elementwise, formula) for name, formula in FORMULAS.items()},
     **{kernel.__name__: kernel for kernel in (accumulate, accumulate_sum, sum_squares, dot, argmax, gather, uniform)},
     **{kernel.__name__: kernel for kernel in (softmax, log_softmax, logsumexp, cross_entropy, cross_entropy_gradient)},
+    **{kernel.__name__: kernel for kernel in (inverse_deviation, standardize, standardize_gradient, gather_earlier)},
     "row_maximum": partial(extreme, maximum),
     "row_minimum": partial(extreme, minimum),
     "scatter": partial(scatter, False),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minigrad import eager
 from minigrad.arrays import FLOAT32, INT64
 from minigrad.functions.shapes import broadcast_to
 from minigrad.tape import mode
@@ -22,8 +23,12 @@ def full(
 ) -> Tensor:
     """A tensor of `shape` filled with one number, by default in that number's dtype."""
     dtype = promote(fill_value)[0].dtype if dtype is None else check_dtype(dtype)
-    result = broadcast_to(scalar(fill_value, dtype, device or mode.device), as_shape(shape))
-    result.requires_grad = requires_grad
+    if mode.tracer is None:
+        result = Tensor(eager.filled(as_shape(shape), fill_value, dtype, device or mode.device))
+    else:  # the shape may hold a loop's symbolic batch size
+        result = broadcast_to(scalar(fill_value, dtype, device or mode.device), shape)
+    if requires_grad:
+        result.requires_grad = True
     return result
 
 

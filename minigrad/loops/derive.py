@@ -1,12 +1,12 @@
 """Derives the backward step by running the tape over a traced step, and decides what must be saved for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from minigrad.functions.creation import zeros_like
 from minigrad.gradients import recording, with_rule
-from minigrad.loops.graph import Graph, Loop, Term, ancestors
+from minigrad.loops.graph import Graph, Loop, Recall, Term, ancestors
 from minigrad.loops.rows import Spec
 from minigrad.loops.trace import Custom, Input, Kind, Line, Seed, Structure
 from minigrad.ops import elementwise
@@ -31,9 +31,10 @@ class Backward(NamedTuple):
 
 
 class Derivation:
-    """The graph of one step. `tracked` says which of its inputs need gradients."""
+    """The graph of one step. `tracked` says which of its inputs need gradients, and `keeps_outputs` whether the
+    backward loop may read the forward loop's outputs."""
 
-    def __init__(self, structure: Structure, tracked: Sequence[bool]) -> None:
+    def __init__(self, structure: Structure, tracked: Sequence[bool], keeps_outputs: bool) -> None:
         self._structure, self._graph = structure, Graph()
         self.inputs = [Term(line.spec, kind=line.kind) for line in structure.lines if isinstance(line, Input)]
         self._tracked = [
@@ -45,9 +46,19 @@ class Derivation:
         states = [term for term in self.inputs if term.kind is Kind.STATE]
         self.carries = [(before, after.storage) for before, after in zip(states, state)]
         self.saves: list[Term] = []
+        self.recalls: dict[Term, Recall] = {}
+        self.output_arrays = [Term(Spec(y.shape, y.dtype)) for y in self.outputs]
         if any(tracked):
             forward = set(ancestors([*self.outputs, *(after for _, after in self.carries)])) | set(states)
-            self.saves = _worth_saving(self.backward(range(len(outputs))).loop, forward)
+            recalls = self._recallable() if keeps_outputs else {}
+            kept = _worth_keeping(self.backward(range(len(outputs))).loop, forward, recalls)
+            self.saves = [term for term in kept if term not in recalls]
+            self.recalls = {term: recalls[term] for term in kept if term in recalls}
+
+    def _recallable(self) -> dict[Term, Recall]:
+        arrays = dict(zip(self.outputs, self.output_arrays))
+        states = {before: Recall(arrays[after], before) for before, after in self.carries if after in arrays}
+        return states | {y: Recall(array) for y, array in arrays.items()}
 
     def backward(self, present: Sequence[int]) -> Backward:
         """The backward loop, given which outputs have a gradient."""
@@ -73,7 +84,7 @@ class Derivation:
 
         # Whatever follows a sum over rows is linear, so it can wait until the loop has ended.
         sums = _sums_over_rows(of_kind(Kind.SHARED))
-        loop = Loop(carries, of_kind(Kind.SEQUENCE), of_kind(Kind.PER_ROW), sums, (), self.saves, True)
+        loop = Loop(carries, of_kind(Kind.SEQUENCE), of_kind(Kind.PER_ROW), sums, (), self.saves, self.recalls, True)
         return Backward(loop, seeds, gradients)
 
     def _replay(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -153,7 +164,7 @@ def _cost(term: Term) -> int:
     return 1 if op in CHEAP or isinstance(op, Assemble | Cast | Uniform) else too_dear
 
 
-def _worth_saving(loop: Loop, forward: set[Term]) -> list[Term]:
+def _worth_keeping(loop: Loop, forward: set[Term], recallable: Container[Term]) -> list[Term]:
     """The forward terms that the backward loop reads, less those that it can cheaply compute again."""
     reached = ancestors(loop.results, forward)
     needed = {term for term in reached if term in forward}
@@ -168,7 +179,7 @@ def _worth_saving(loop: Loop, forward: set[Term]) -> list[Term]:
             costs[term] = MOST_RECOMPUTED + 1 if term.kind is Kind.STATE else 0
         else:
             costs[term] = _cost(term) + sum(costs[x] for x in set(term.inputs))
-        if term in needed and costs[term] > MOST_RECOMPUTED:
+        if term in needed and costs[term] > (0 if term in recallable else MOST_RECOMPUTED):
             saves.append(term)
             costs[term] = 0
     return saves

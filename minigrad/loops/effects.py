@@ -5,7 +5,7 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, GeneratorType, ModuleType
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import Array
 from minigrad.tensors import Tensor
 
 # The search runs at every call, so it is bounded. Of a larger container only the length is watched.
@@ -20,8 +21,8 @@ MOST_OBJECTS, MOST_ITEMS, MOST_ARRAY_BYTES = 5000, 256, 1 << 16
 PLAIN = (int, float, bool, str, bytes, type(None), np.dtype, np.generic)
 TRUSTED = sys.stdlib_module_names - {"__main__"} | {"minigrad", "numpy"}
 
-Reader = Callable[[], dict[Any, Any]]
-"""Reads what one object holds now, by name or index."""
+Reader = Callable[[Any], dict[Any, Any]]
+"""Reads what an object holds now, by name or index."""
 Scope = Mapping[str, Any]
 
 
@@ -39,33 +40,35 @@ class Snapshot:
     """What a step can reach through attributes, closures, globals and containers."""
 
     def __init__(self, step: Any) -> None:
-        self._records: list[tuple[str, Reader, dict[Any, Any]]] = []
+        self._records: list[tuple[Any, Any, Reader, dict[Any, Any]]] = []
         seen, waiting = {id(step)}, [("step", step)]
         reaches: list[CodeReach] = []
         for name, owner in itertools.islice(waiting, MOST_OBJECTS):
-            held: list[tuple[Any, Any]] = []
-            if isinstance(owner, (FunctionType, type)):
-                reaches.append(_code_reach(owner))
-                held += [(key, scope.get(key)) for scope, key in reaches[-1].data]
-            elif not isinstance(owner, Tensor):
-                held.append((name, type(owner)))
-            if isinstance(owner, tuple):  # it cannot change, but what it holds can
-                held += enumerate(owner[:MOST_ITEMS])
-            elif reader := _reader(owner):
-                self._records.append((name, reader, reader()))
-                held += self._records[-1][2].items()
+            read, kind = _reader(type(owner)), type(owner)
+            held: Iterable[tuple[Any, Any]] = ()
+            if read is _items:  # a tuple cannot change, but what it holds can
+                held = enumerate(owner[:MOST_ITEMS])
+            elif read is not None:
+                self._records.append((name, owner, read, now := read(owner)))
+                held = now.items()
+            code = owner if kind is FunctionType or isinstance(owner, type) else kind
+            if code is owner or id(code) not in seen:
+                seen.add(id(code))
+                if (reach := _code_reach(code)).names:
+                    reaches.append(reach)
+                    held = [*held, *((key, scope.get(key)) for scope, key in reach.data)]
             for key, value in held:
-                if not isinstance(value, PLAIN) and id(value) not in seen:
+                if _is_watched(type(value)) and id(value) not in seen:
                     seen.add(id(value))
-                    waiting.append((key if key and isinstance(key, str) else name, value))
-        self._records += [("step", read, read()) for read in _scope_readers(*reaches)]
+                    waiting.append((key if key and type(key) is str else name, value))
+        self._records += [("step", names, _read, _read(names)) for names in _names_by_scope(*reaches)]
 
     def changes(self) -> list[str]:
         """The names of what has changed since."""
         names = []
-        for name, read, old in self._records:
-            new = read()
-            if len(old) != len(new) or not all(map(operator.is_, old.values(), new.values())):
+        for name, owner, read, old in self._records:
+            new = read(owner)
+            if len(old) != len(new) or any(map(operator.is_not, old.values(), new.values())):
                 keys = [key for key in old | new if not _is_same(old.get(key, ...), new.get(key, ...))]
                 names += [key if key and isinstance(key, str) else name for key in keys]
         return names
@@ -75,32 +78,48 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (isinstance(old, PLAIN) and type(old) is type(new) and old == new)
 
 
-def _reader(owner: Any) -> Reader | None:
-    if isinstance(owner, Tensor):
-        return lambda: {"": id(owner.storage)}
-    if isinstance(owner, FunctionType):
-        return None if _is_trusted(owner.__module__) else partial(_function_data, owner)
-    if isinstance(owner, (dict, list, set, deque)):
-        if len(owner) > MOST_ITEMS:
-            return lambda: {"": len(owner)}
-        return owner.copy if isinstance(owner, dict) else lambda: dict(enumerate(tuple(owner)))
-    if isinstance(owner, np.ndarray):
-        return (lambda: {"": owner.tobytes()}) if owner.nbytes <= MOST_ARRAY_BYTES else None
-    if isinstance(owner, (type, ModuleType)) or type(owner).__module__ == "logging":
-        return None
-    if isinstance(owner, partial):
-        return lambda: dict(enumerate((owner.func, owner.args, owner.keywords)))
-    if callable(owner) and hasattr(type(owner), "__self__"):
-        return lambda: dict(enumerate((owner.__self__, getattr(owner, "__func__", None))))
-    if _position(owner) is not None:
-        return lambda: {"": _position(owner)}
-    return vars(owner).copy if hasattr(owner, "__dict__") else None
+@lru_cache(maxsize=1024)
+def _is_watched(kind: type) -> bool:
+    return not issubclass(kind, (*PLAIN, Array, ModuleType)) and kind.__module__ != "logging"
+
+
+@lru_cache(maxsize=1024)
+def _reader(kind: Any) -> Reader | None:
+    """How to read objects of a type."""
+    readers: list[tuple[Any, Reader | None]] = [
+        (Tensor, lambda x: {"": x.storage}),
+        (FunctionType, _function_data),
+        (tuple, _items),
+        (dict, lambda x: dict(x) if len(x) <= MOST_ITEMS else {"": len(x)}),
+        ((list, set, deque), lambda x: _items(x) if len(x) <= MOST_ITEMS else {"": len(x)}),
+        (np.ndarray, lambda x: {"": x.tobytes() if x.nbytes <= MOST_ARRAY_BYTES else None}),
+        (type, None),
+        (partial, lambda x: _items((x.func, x.args, x.keywords))),
+        ((np.random.Generator, np.random.RandomState, random.Random, Iterator), _progress),
+    ]
+    for base, read in readers:
+        if issubclass(kind, base):
+            return read
+    if hasattr(kind, "__self__"):
+        return lambda x: _items((x.__self__, getattr(x, "__func__", None)))
+    return (lambda x: x.__dict__.copy()) if kind.__dictoffset__ else None
+
+
+def _items(container: Iterable[Any]) -> dict[Any, Any]:
+    return dict(enumerate(tuple(container)))
+
+
+def _progress(owner: Any) -> dict[Any, Any]:
+    return {"": _position(owner), **getattr(owner, "__dict__", {})}
 
 
 def _function_data(function: FunctionType) -> dict[Any, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-    closure = {name: _contents(cell) for name, cell in cells}
-    return {0: function.__defaults__, 1: function.__kwdefaults__, **vars(function), **closure}
+    if _is_trusted(function.__module__):
+        return {}
+    data = {0: function.__defaults__, 1: function.__kwdefaults__, **function.__dict__}
+    if function.__closure__:
+        data.update(zip(function.__code__.co_freevars, map(_contents, function.__closure__)))
+    return data
 
 
 def _position(owner: Any) -> Any:
@@ -117,6 +136,7 @@ def _position(owner: Any) -> Any:
     return None
 
 
+@lru_cache(maxsize=1024)
 def _is_trusted(module: str | None) -> bool:
     return (module or "").partition(".")[0] in TRUSTED
 
@@ -143,12 +163,12 @@ class CodeReach:
 
 
 @lru_cache(maxsize=256)
-def _scope_readers(*reaches: CodeReach) -> list[Reader]:
-    """One reader for each scope, however much of the code uses it."""
+def _names_by_scope(*reaches: CodeReach) -> list[tuple[Scope, tuple[str, ...]]]:
+    """One entry for each scope, however much of the code uses it."""
     scopes: dict[int, tuple[Scope, set[str]]] = {}
     for scope, name in (entry for reach in reaches for entry in reach.names):
         scopes.setdefault(id(scope), (scope, set()))[1].add(name)
-    return [partial(_read, scope, tuple(names)) for scope, names in scopes.values()]
+    return [(scope, tuple(names)) for scope, names in scopes.values()]
 
 
 _reaches: dict[Any, CodeReach] = {}
@@ -197,5 +217,6 @@ def _holds_no_data(function: FunctionType) -> bool:
     return not vars(function) and not is_closed and all(isinstance(value, PLAIN) for value in values)
 
 
-def _read(scope: Scope, names: tuple[str, ...]) -> dict[str, Any]:
+def _read(entry: tuple[Scope, tuple[str, ...]]) -> dict[str, Any]:
+    scope, names = entry
     return dict(zip(names, map(scope.get, names)))

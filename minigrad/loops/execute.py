@@ -18,6 +18,7 @@ from minigrad.gradients import with_rule
 from minigrad.instructions import Builder
 from minigrad.loops.derive import Backward, Derivation
 from minigrad.loops.graph import Loop, Term, ancestors
+from minigrad.loops.placement import Space
 from minigrad.loops.program import StepProgram, saved_homes
 from minigrad.loops.rows import sized
 from minigrad.loops.schedule import Schedule, schedule
@@ -35,8 +36,8 @@ PAGE = 4096
 class Plan:
     """The programs for one step structure, each laid out when it is first needed."""
 
-    def __init__(self, structure: Structure, tracked: tuple[bool, ...], device: str) -> None:
-        self.step, self.device = Derivation(structure, tracked), device
+    def __init__(self, structure: Structure, tracked: tuple[bool, ...], device: str, checkpoint: bool) -> None:
+        self.step, self.device, self.checkpoint = Derivation(structure, tracked, not checkpoint), device, checkpoint
         self._homes, self.saved = saved_homes(self.step.saves)
         self.forward, self.backward, self.literal = cache(self._forward), cache(self._backward), cache(self._literal)
         # Each task sums the shared inputs' gradients in memory of its own.
@@ -60,7 +61,9 @@ class Plan:
         return backward, StepProgram(backward.loop, self._homes, self.device), epilogue
 
     def schedule(self, lengths: np.ndarray | None, batch: int, time: int, reverse: bool) -> Schedule:
-        tasks = max(1, min(self.forward(True, True).native.task_count(batch, time), self._most_tasks))
+        tasks = (
+            1 if batch == 1 else max(1, min(self.forward(True, True).native.task_count(batch, time), self._most_tasks))
+        )
         return schedule(lengths, batch, time, reverse, tasks, self.device)
 
 
@@ -74,70 +77,96 @@ def tokens_per_block(bytes_per_token: int) -> int:
     return max(96, fitting // 4) if fitting >= 96 else 256
 
 
-def _buffer_per_task(order: Schedule, nbytes: int) -> tuple[Any, range]:
-    """A buffer with `nbytes` for each task, and each task's address. Threads that share a page slow each other."""
-    stride = -(-nbytes // PAGE) * PAGE + PAGE
-    buffer = backend(order.device).Buffer(stride * (len(order.shares) - 1) + nbytes)
-    return buffer, range(buffer.address, buffer.address + stride * len(order.shares), stride)
+def _apart(nbytes: int) -> int:
+    """The distance between tasks' copies of some memory. Threads that share a page slow each other."""
+    return -(-nbytes // PAGE) * PAGE + PAGE
+
+
+class Span:
+    """What it takes to run a program over some steps of a schedule, whatever the arrays."""
+
+    def __init__(self, program: StepProgram, saved: Space, order: Schedule, start: int, stop: int) -> None:
+        largest, count = order.shares[0], len(order.shares)
+        tokens = largest.tokens_between(start, stop)
+        block_rows = max(largest.rows, min(tokens_per_block(program.block.per_row), tokens))
+        step_bytes = program.step.nbytes(largest.rows)
+        scratch_stride, saved_stride = (
+            _apart(step_bytes + program.block.nbytes(block_rows)),
+            _apart(saved.nbytes(tokens)),
+        )
+        self.scratch_bytes, self.saved_bytes = count * scratch_stride, count * saved_stride - PAGE
+        self.totals = [((count, size), dtype) for dtype, size in program.total_sizes.items()]
+        self.tasks: list[Task] = []
+        self.offsets = []
+        for i, share in enumerate(order.shares):
+            steps = max(0, min(stop, share.steps) - start)  # none, if all of the share's rows have ended
+            sizes, skipped = (share.rows, block_rows, share.tokens_between(start, stop)), share.tokens_between(0, start)
+            self.tasks.append(Task(share.counts[start:], share.starts + WORD * start, steps, sizes))
+            lists = share.tokens + WORD * skipped, share.earlier + WORD * skipped, share.order
+            self.offsets.append((i * scratch_stride, i * scratch_stride + step_bytes, i * saved_stride, lists))
 
 
 class Pass:
     """One program bound to its inputs, to be run over one or more ranges of steps."""
 
     def __init__(self, plan: Plan, program: StepProgram, order: Schedule, values: dict[Term, Array]) -> None:
-        self._program, self._schedule = program, order
-        self._values = values | {term: plan.literal(term) for term in program.reads if term.literal}
-        self._packs = [eager.packed(self._values[term], matrix) for term, matrix in program.packs]
-        new = eager.zeros if order.is_ragged else eager.empty
-        self.outputs = [
-            new((order.batch, order.time, *y.shape[1:]), y.dtype, order.device) for y in program.loop.outputs
-        ]
+        self._plan, self._program, self._schedule, self._values = plan, program, order, values.copy()
+        self.outputs, self._packs = [], []
         self.sums: dict[Term, Array] = {}
+        for term in program.literals:
+            self._values[term] = plan.literal(term)
+        for term, matrix, pack in program.packs:
+            self._packs.append(eager.packed(self._values[term], matrix, pack))
+        new = eager.zeros if order.is_ragged else eager.empty
+        for y in program.loop.outputs:
+            self.outputs.append(new((order.batch, order.time, *y.shape[1:]), y.dtype, order.device))
 
-    def run(self, start: int, stop: int, carried: Sequence[Array], saved: Sequence[int] = ()) -> list[Array]:
-        """Run steps `start` to `stop` from the given carries, and return the new ones. `saved` has each task's address
-        for saved values."""
-        results = [eager.empty(x.shape, x.dtype, x.device) for x in carried]
-        self.bind(start, stop, carried, results, saved)()
-        for term, x in [*self._row_totals, *((term, _sum_tasks(x)) for term, x in self._totals)]:
-            self.sums[term] = eager.evaluate(ADD, (self.sums[term], x)) if term in self.sums else x
+    def span(self, start: int, stop: int) -> Span:
+        known, key = self._schedule.spans, (self._program, start, stop)
+        if key not in known:
+            known[key] = Span(self._program, self._plan.saved, self._schedule, start, stop)
+        return known[key]
+
+    def run(self, span: Span, carried: Sequence[Array], saved: int = 0) -> list[Array]:
+        """Run some steps from the given carries, and return the new ones. `saved` is the address of saved values."""
+        results = [eager.empty(x.shape, x.dtype, self._plan.device) for x in carried]
+        self.bind(span, carried, results, saved)()
+        sums, totals = self._row_totals, {x.dtype: _sum_tasks(x) for x in self._totals}
+        for term, place in self._program.totals.items():
+            sums[term] = Array(totals[term.dtype].buffer, place.layout, place.offset)
+        self.sums = {term: eager.evaluate(ADD, (x, sums[term])) for term, x in self.sums.items()} or sums
         return results
 
     def bind(
-        self, start: int, stop: int, carried: Sequence[Array], results: Sequence[Array], saved: Sequence[int] = ()
+        self, span: Span, carried: Sequence[Array], results: Sequence[Array], saved: int = 0
     ) -> Callable[[], None]:
         """A function that runs those steps. It is valid while the arrays live, and until the next `bind`."""
-        program, loop, order, shares = self._program, self._program.loop, self._schedule, self._schedule.shares
-        values = self._values | {before: x for (before, _), x in zip(loop.carries, carried)}
-        self._row_totals = [
-            (t, eager.empty(sized(t.shape, order.batch), t.dtype, order.device)) for t in loop.row_totals
-        ]
-        self._totals = [(t, eager.empty((len(shares), *t.shape), t.dtype, order.device)) for t in loop.totals]
-        arrays = [*map(values.__getitem__, program.reads), *self.outputs, *results, *(x for _, x in self._row_totals)]
-        common, packs = [x.address for x in arrays], [buffer.address for buffer in self._packs]
-        totals = [(x.address, x.strides[0] * x.dtype.itemsize) for _, x in self._totals]
-
-        # The first share is the largest.
-        wanted_rows = tokens_per_block(program.block.per_row)
-        block_rows = max(shares[0].rows, min(wanted_rows, shares[0].tokens_between(start, stop)))
+        program, order, values = self._program, self._schedule, self._values
+        values.update(zip(program.befores, carried))
         # The tasks hold only addresses, so these attributes keep the memory out of the pool.
-        self._step_memory, step_bases = _buffer_per_task(order, program.step.nbytes(shares[0].rows))
-        self._block_memory, block_bases = _buffer_per_task(order, program.block.nbytes(block_rows))
-        tasks = []
-        for i, share in enumerate(shares):
-            arenas = step_bases[i], block_bases[i], saved[i] if saved else 0
-            lists = share.tokens + WORD * share.tokens_between(0, start), share.order
-            bases = [*arenas, *lists, *common, *[address + i * stride for address, stride in totals], *packs]
-            steps = max(0, min(stop, share.steps) - start)  # none, if all of the share's rows have ended
-            sizes = share.rows, block_rows, share.tokens_between(start, stop)
-            tasks.append(Task(share.counts[start:], share.starts + WORD * start, steps, sizes, bases))
-        return program.native.bind(tasks)
+        self._scratch = backend(order.device).Buffer(span.scratch_bytes)
+        self._row_totals, self._totals = {}, []
+        for term in program.loop.row_totals:
+            self._row_totals[term] = eager.empty(sized(term.shape, order.batch), term.dtype, order.device)
+        for shape, dtype in span.totals:
+            self._totals.append(eager.empty(shape, dtype, order.device))
+        arrays = (
+            *map(values.__getitem__, program.reads),
+            *self._packs,
+            *self.outputs,
+            *results,
+            *self._row_totals.values(),
+        )
+        common, scratch = [x.buffer.address + x.offset * x.dtype.itemsize for x in arrays], self._scratch.address
+        bases = []
+        for i, (step, block, own_saved, lists) in enumerate(span.offsets):
+            totals = [x.buffer.address + i * x.shape[1] * x.dtype.itemsize for x in self._totals]
+            bases.append([scratch + step, scratch + block, saved + own_saved, *lists, *totals, *common])
+        return program.native.bind(span.tasks, bases)
 
 
 def _sum_tasks(totals: Array) -> Array:
-    if totals.shape[0] == 1:
-        return totals.restrided(totals.shape[1:], totals.strides[1:])
-    return eager.evaluate(_add_along_first_axis, [totals])
+    return totals if totals.shape[0] == 1 else eager.evaluate(_add_along_first_axis, [totals])
 
 
 def _add_along_first_axis(build: Builder, x: Array) -> Array:
@@ -148,56 +177,54 @@ def _add_along_first_axis(build: Builder, x: Array) -> Array:
 
 
 class Run:
-    """One call of `scan`. It keeps what the backward pass needs: either every saved value, or, with
+    """One call of `scan`. It keeps what the backward pass needs: either every saved value and the outputs, or, with
     `checkpoint`, the state at the start of each segment of about sqrt(steps) steps."""
 
-    def __init__(self, plan: Plan, order: Schedule, inputs: Sequence[Tensor], checkpoint: bool) -> None:
-        self._plan, self._schedule, self._checkpoint = plan, order, checkpoint
+    def __init__(self, plan: Plan, order: Schedule, inputs: Sequence[Tensor]) -> None:
+        self._plan, self._schedule = plan, order
         self._values = {term: eager.contiguous(x.storage) for term, x in zip(plan.step.inputs, inputs)}
-        length = math.isqrt(order.steps) + 1 if checkpoint else order.steps
-        self._segments = list(pairwise([*range(0, order.steps, length), order.steps]))
+        edges = range(0, order.steps, math.isqrt(order.steps) + 1) if plan.checkpoint else [0]
+        self._segments = list(pairwise([*edges, order.steps]))
         self._kept: list[Any] = []
-
-    def _room_to_save(self, start: int, stop: int) -> tuple[Any, range]:
-        tokens = self._schedule.shares[0].tokens_between(start, stop)
-        return _buffer_per_task(self._schedule, self._plan.saved.nbytes(tokens))
 
     def forward(self, is_tracked: bool) -> list[Array]:
         """The outputs, then the final state."""
-        saves = is_tracked and not self._checkpoint
-        loop = Pass(self._plan, self._plan.forward(True, saves), self._schedule, self._values)
-        state = [self._values[before] for before, _ in self._plan.step.carries]
+        plan, saves = self._plan, is_tracked and not self._plan.checkpoint
+        program = plan.forward(True, saves)
+        loop, state = Pass(plan, program, self._schedule, self._values), [*map(self._values.get, program.befores)]
         for start, stop in self._segments:
-            self._kept.append(self._room_to_save(start, stop) if saves else state)
-            state = loop.run(start, stop, state, self._kept[-1][1] if saves else ())
-        return [*loop.outputs, *state]
+            span = loop.span(start, stop)
+            self._kept.append(backend(plan.device).Buffer(span.saved_bytes) if saves else state)
+            state = loop.run(span, state, self._kept[-1].address if saves else 0)
+        if plan.step.recalls:
+            self._values.update(zip(plan.step.output_arrays, loop.outputs))
+        return loop.outputs + state
 
     def backward(self, given: dict[int, Tensor]) -> list[Tensor | None]:
         """The gradient of each input, from those of the outputs and the final state."""
-        step, order = self._plan.step, self._schedule
+        plan, step, order, values = self._plan, self._plan.step, self._schedule, self._values
         count = len(step.outputs)
-        backward, program, epilogue = self._plan.backward(tuple(sorted(i for i in given if i < count)))
-        values = self._values | {seed: eager.contiguous(given[i].storage) for i, seed in backward.seeds.items()}
+        backward, program, epilogue = plan.backward(tuple(filter(given.__contains__, range(count))))
+        for i, seed in backward.seeds.items():
+            values[seed] = eager.contiguous(given[i].storage)
         carried = [
-            eager.contiguous(given[i].storage)
-            if i in given
-            else eager.zeros(values[before].shape, before.dtype, order.device)
-            for i, (before, _) in enumerate(step.carries, count)
-            if before.dtype.kind == "f"
+            eager.contiguous(given[i].storage if i in given else eager.filled(values[x].shape, 0, x.dtype, plan.device))
+            for i, (x, _) in enumerate(step.carries, count)
+            if x.dtype.kind == "f"
         ]
-        loop = Pass(self._plan, program, order, values)
-        again = Pass(self._plan, self._plan.forward(False, True), order, values) if self._checkpoint else None
+        loop = Pass(plan, program, order, values)
+        again = Pass(plan, plan.forward(False, True), order, values) if plan.checkpoint else None
         for start, stop in reversed(self._segments):
-            saved = self._kept.pop()
+            saved, span = self._kept.pop(), loop.span(start, stop)
             if again:
-                state, saved = saved, self._room_to_save(start, stop)
-                again.run(start, stop, state, saved[1])
-            carried = loop.run(start, stop, carried, saved[1])
+                state, saved = saved, backend(plan.device).Buffer(span.saved_bytes)
+                again.run(again.span(start, stop), state, saved.address)
+            carried = loop.run(span, carried, saved.address)
 
         values |= loop.sums
         for term, op in epilogue:
-            values[term] = eager.evaluate(op, [self._plan.literal(x) if x.literal else values[x] for x in term.inputs])
-        values.update(zip([before for before, _ in program.loop.carries], carried))
+            values[term] = eager.evaluate(op, [plan.literal(x) if x.literal else values[x] for x in term.inputs])
+        values.update(zip(program.befores, carried))
         sequences = dict(zip(program.loop.outputs, loop.outputs))
         return [
             None if g is None else Tensor((sequences if x.kind is Kind.SEQUENCE else values)[g])
@@ -213,12 +240,12 @@ def execute(
     checkpoint: bool,
 ) -> list[Tensor]:
     """Run a traced step on its inputs, the first of which is a sequence. Returns outputs, then states."""
-    parents = [x.node if mode.recording else None for x in inputs]
-    device, is_tracked = inputs[0].device, any(parents)
+    parents = [x.node for x in inputs] if mode.recording else [None] * len(inputs)
+    first, is_tracked = inputs[0], any(parents)
+    kind = type(first.storage.buffer)
     for x in inputs:
-        if x.device != device:
-            raise eager.mixed_devices(device, x.device)
-    plan = plan_for(structure, tuple(parent is not None for parent in parents), device)
-    order = plan.schedule(lengths, inputs[0].shape[0], inputs[0].shape[1], reverse)
-    run = Run(plan, order, inputs, checkpoint and is_tracked)
+        if type(x.storage.buffer) is not kind:
+            raise eager.mixed_devices(first.device, x.device)
+    plan = plan_for(structure, tuple(map(bool, parents)), kind.device, checkpoint and is_tracked)
+    run = Run(plan, plan.schedule(lengths, first.shape[0], first.shape[1], reverse), inputs)
     return with_rule(run.forward(is_tracked), parents, run.backward)

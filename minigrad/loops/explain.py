@@ -26,14 +26,14 @@ HEADINGS = {
 
 def explain(step: Step, xs: tree.Tree, state: tree.Tree) -> str:
     """What `scan(step, xs, state)` would run, forward and backward: what is hoisted, and what runs per step."""
-    xs, state, batch, _ = checked_arguments(xs, state)
+    xs, state, leaves, batch, time = checked_arguments(xs, state)
     with recording(True):
-        traced = checked_trace(step, xs, state, max(batch, 1))
+        traced = checked_trace(step, xs, state, max(batch, 1), batch * time)
     if traced is None:
         return "a plain Python loop: see the warning for the reason"
-    inputs: list[Any] = [*tree.leaves((xs, state)), *traced[1].captured]
+    inputs: list[Any] = [*leaves, *traced[1].captured]
     tracked = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    plan = plan_for(traced[1].structure, tracked, inputs[0].device)
+    plan = plan_for(traced[1].structure, tracked, inputs[0].device, False)
     names: dict[Term, str] = {}
     lines = ["forward", *_describe(plan.forward(True, True), names)]
     if any(tracked):

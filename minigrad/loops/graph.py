@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import NamedTuple
 
 from minigrad.arrays import Array, rows_axis
@@ -13,7 +14,7 @@ from minigrad.loops.rows import Spec
 from minigrad.loops.trace import Kind
 from minigrad.ops.base import Op
 from minigrad.ops.shapes import Reshape, Slice, Transpose
-from minigrad.tape import mode
+from minigrad.tape import Setting
 from minigrad.tensors import Tensor, record
 
 _numbers = itertools.count()
@@ -64,7 +65,7 @@ class Graph:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with mode.set_to("tracer", self), recording(True):
+        with Setting("tracer", self), recording(True):
             yield
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> Tensor:
@@ -90,6 +91,14 @@ class Graph:
         return self._terms[op, *inputs]
 
 
+class Recall(NamedTuple):
+    """Where a backward loop finds a forward value that needs no saving. The terms stand for whole arrays."""
+
+    outputs: Term
+    initial: Term | None = None
+    """Given if the value is a state: the output of the step before, or at first this."""
+
+
 class Loop(NamedTuple):
     """What a loop computes. The forward and the backward loop both have this form."""
 
@@ -104,6 +113,7 @@ class Loop(NamedTuple):
     """Kept for the backward loop."""
     loads: Sequence[Term] = ()
     """Kept by the forward loop."""
+    recalls: Mapping[Term, Recall] = MappingProxyType({})
     is_backward: bool = False
 
     @property

@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 def hoist(loop: Loop) -> dict[Term, Recipe]:
     """A recipe for each term that the loop needs, in an order that can be run."""
-    given = set(loop.loads)
+    given = {*loop.loads, *loop.recalls}
     dependent = {before for before, _ in loop.carries}
     feeding = {*ancestors([after for _, after in loop.carries], given), *dependent}
     recipes = {}

@@ -12,7 +12,7 @@ from minigrad.functions.elementwise import where
 from minigrad.functions.shapes import stack
 from minigrad.gradients import no_grad
 from minigrad.random import StepNoise, source
-from minigrad.tape import mode, on_device
+from minigrad.tape import Setting, on_device
 from minigrad.tensors import Tensor, tensor
 
 Step = Callable[[tree.Tree, tree.Tree], tuple[tree.Tree, tree.Tree]]
@@ -62,7 +62,7 @@ def plain_loop(
         def keys(per_sequence: bool) -> Tensor:
             return noise_keys(first_key(), batch, None if per_sequence else times[:, None], device).reshape(batch, 1)
 
-        with mode.set_to("noise", StepNoise(batch, keys, itertools.count())):
+        with Setting("noise", StepNoise(batch, keys, itertools.count())):
             return call_step(step, x, state, batch)
 
     if not ends.any():

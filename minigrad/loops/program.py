@@ -6,18 +6,18 @@ from itertools import groupby
 
 import numpy as np
 
-from minigrad.arrays import INT64, ROWS, Array, Layout, Shape
+from minigrad.arrays import INT64, ROWS, Array, Layout
 from minigrad.backends import backend
 from minigrad.backends.memory import CACHE_LINE
 from minigrad.instructions import Arena, Builder, Group, Instruction, Slot
-from minigrad.loops.graph import Loop, Term
+from minigrad.loops.graph import Loop, Recall, Term
 from minigrad.loops.hoist import Stage, count_uses, hoist
 from minigrad.loops.placement import BASES, Space, place_temporaries
 from minigrad.loops.trace import Kind
 from minigrad.ops.base import Summation, View
 from minigrad.ops.shapes import Assemble, Reshape, Transpose
 
-TOKENS, ORDER, FIRST_ARRAY = range(len(BASES), len(BASES) + 3)
+TOKENS, EARLIER, ORDER, FIRST_TOTALS = range(len(BASES), len(BASES) + 4)
 UNCHECKED = 2**62
 
 
@@ -36,9 +36,20 @@ def saved_homes(terms: Sequence[Term]) -> tuple[dict[Term, Array], Space]:
     return homes, Space(Arena.SEQUENCE, [home.buffer for home in homes.values()])
 
 
+def _side_by_side(terms: Sequence[Term]) -> tuple[dict[Term, Array], dict[np.dtype, int]]:
+    """A place for each total in one flat array of its dtype, so one op adds up all tasks'; and the arrays' sizes."""
+    sizes = dict.fromkeys((term.dtype for term in terms), 0)
+    slots = {dtype: Slot(base=base) for base, dtype in enumerate(sizes, FIRST_TOTALS)}
+    places = {}
+    for term in terms:
+        places[term] = Array(slots[term.dtype], Layout.dense(term.shape, term.dtype), sizes[term.dtype])
+        sizes[term.dtype] += -(-math.prod(term.shape) // CACHE_LINE) * CACHE_LINE
+    return places, sizes
+
+
 class StepProgram:
-    """A loop that is ready to run. After the arenas and the schedule, its bases are: the arrays of `reads`;
-    the outputs, final carries and row totals; the totals; and the `packs`."""
+    """A loop that is ready to run. After the arenas and the schedule, its bases are: the task's totals of
+    each dtype; the arrays of `reads`; the `packs`; and the outputs, final carries and row totals."""
 
     def __init__(self, loop: Loop, saved: dict[Term, Array], device: str) -> None:
         self.loop = loop
@@ -48,14 +59,17 @@ class StepProgram:
         self._read_slots: list[Slot] = []
         self._lasting: list[Slot] = []
         self._tokens = Array(Slot(ROWS * 8, TOKENS, Arena.SEQUENCE), Layout((ROWS, 1), (1, 1), INT64))
+        self._earlier = Array(Slot(ROWS * 8, EARLIER, Arena.SEQUENCE), self._tokens.layout)
         self._order = Array(Slot(ROWS * 8, ORDER), self._tokens.layout)
-        written = [Slot() for _ in (*loop.outputs, *loop.carries, *loop.row_totals, *loop.totals)]
+        self.totals, self.total_sizes = _side_by_side(loop.totals)
+        written = [Slot() for _ in (*loop.outputs, *loop.carries, *loop.row_totals)]
         body = self._lower(saved, written)
 
-        external = [*self._read_slots, *written, *(slot for slot, _ in self._build.packs)]
-        for base, slot in enumerate(external, FIRST_ARRAY):
+        first = FIRST_TOTALS + len(self.total_sizes)
+        for base, slot in enumerate([*self._read_slots, *(slot for slot, *_ in self._build.packs), *written], first):
             slot.base = base
-        self.packs = [(self.reads[matrix.buffer.base - FIRST_ARRAY], matrix) for _, matrix in self._build.packs]
+        self.packs = [(self.reads[matrix.buffer.base - first], matrix, pack) for _, matrix, pack in self._build.packs]
+        self.befores, self.literals = [x for x, _ in loop.carries], [term for term in self.reads if term.literal]
         self.step, self.block = Space(Arena.STEP, self._lasting), Space(Arena.BLOCK)
         self.groups = [Group(stepwise, [line for _, line in run]) for stepwise, run in groupby(body, lambda x: x[0])]
         place_temporaries(self.groups, self.step, self.block)
@@ -68,11 +82,13 @@ class StepProgram:
         outputs = list(zip(loop.outputs, slots))
         carries = {before: self._rows_that_last(before, next(slots)) for before, _ in loop.carries}
         for before, carry in carries.items():
-            _gather(self._enter, carry, self._read(before), self._order)
+            _by_row("gather", self._enter, carry, [self._read(before)], self._order)
         sums = {term: self._rows_that_last(term, next(slots)) for term in loop.row_totals}
-        sums |= {term: Array(next(slots), Layout.dense(term.shape, term.dtype)) for term in loop.totals}
-        for total in sums.values():
-            self._enter.map("zero", [total])
+        sums |= self.totals
+        for term in loop.row_totals:
+            self._enter.map("zero", [sums[term]])
+        for base, (dtype, size) in enumerate(self.total_sizes.items(), FIRST_TOTALS):
+            self._enter.map("zero", [Array(Slot(base=base), Layout.dense((size,), dtype))])
         homes = self._choose_homes(saved, carries)
         summed_in_place = self._summed_in_place(sums)
 
@@ -89,6 +105,8 @@ class StepProgram:
                     continue
                 if term in loop.loads:
                     values[term] = saved[term]
+                elif term in loop.recalls:
+                    values[term] = self._recalled(homes[term], loop.recalls[term])
                 elif isinstance(op, View):
                     values[term] = op.view(build, values[inputs[0]])
                 elif op is not None:
@@ -106,7 +124,7 @@ class StepProgram:
                     build.copy(carries[before], values[after])
                 inside = range(start, len(build.instructions))
         for term, slot in outputs:
-            _scatter(build, slot, values[term], self._tokens)
+            _by_row("scatter", build, values[term], [slot], self._tokens)
         for term in loop.row_totals:
             if term not in summed_in_place:
                 build.map("add", [sums[term]], [sums[term], values[term]])
@@ -128,18 +146,25 @@ class StepProgram:
         rows = self._build.new(term.shape, term.dtype)
         self._lasting.append(rows.buffer)
         if result is not None:
-            _scatter(self._leave, result, rows, self._order)
+            _by_row("scatter", self._leave, rows, [result], self._order)
         return rows
 
     def _input(self, term: Term, homes: dict[Term, Array]) -> Array:
         if term.kind is Kind.SHARED:
             return Array(self._read(term), Layout.dense(term.shape, term.dtype))
         if term.kind is Kind.SEQUENCE:
-            _gather(self._build, homes[term], self._read(term), self._tokens)
+            _by_row("gather", self._build, homes[term], [self._read(term)], self._tokens)
             return homes[term]
         rows = self._rows_that_last(term)
-        _gather(self._enter, rows, self._read(term), self._order)
+        _by_row("gather", self._enter, rows, [self._read(term)], self._order)
         return rows
+
+    def _recalled(self, home: Array, recall: Recall) -> Array:
+        if recall.initial is None:
+            _by_row("gather", self._build, home, [self._read(recall.outputs)], self._tokens)
+        else:
+            _by_row("gather_earlier", self._build, home, list(map(self._read, recall)), self._earlier)  # type: ignore[arg-type]
+        return home
 
     def _choose_homes(self, saved: dict[Term, Array], carries: dict[Term, Array]) -> dict[Term, Array]:
         """Where to compute each term: in its saved place, its carry, its part of a concatenation, or anew."""
@@ -184,18 +209,9 @@ class StepProgram:
         return found
 
 
-def _flat_rows(build: Builder, x: Array) -> tuple[Array, Shape, np.dtype]:
+def _by_row(kernel: str, build: Builder, x: Array, arrays: Sequence[Slot], ids: Array) -> None:
+    """Gather the rows of `x` from a caller's arrays, or scatter them to one."""
     width = math.prod(x.shape) // ROWS
-    return Reshape((ROWS, width)).view(build, x), (1, width), x.dtype
-
-
-def _gather(build: Builder, out: Array, source: Slot, ids: Array) -> None:
-    rows, shape, dtype = _flat_rows(build, out)
-    table = Array(source, Layout.dense(shape, dtype))
-    build.rows("gather", rows, table, ids, params=(UNCHECKED, shape[1] * dtype.itemsize))
-
-
-def _scatter(build: Builder, target: Slot, x: Array, ids: Array) -> None:
-    rows, shape, dtype = _flat_rows(build, x)
-    table = Array(target, Layout.dense(shape, dtype))
-    build.rows("scatter", table, rows, ids, params=(UNCHECKED, shape[1] * dtype.itemsize))
+    rows, tables = Reshape((ROWS, width)).view(build, x), [Array(s, Layout.dense((1, width), x.dtype)) for s in arrays]
+    operands = [*tables, rows] if kernel == "scatter" else [rows, *tables]
+    build.rows(kernel, *operands, ids, params=(UNCHECKED, width * x.dtype.itemsize))

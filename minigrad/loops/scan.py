@@ -45,21 +45,29 @@ def scan(
     """
     if mode.tracer is not None:
         mode.tracer.refuse("runs another loop")
-    xs, state, batch, time = checked_arguments(xs, state)
+    xs, state, leaves, batch, time = checked_arguments(xs, state)
     ends = None if lengths is None else check_lengths(lengths, batch, time)
     if eager or not batch or not time or (ends is not None and not ends.any()):
         return plain_loop(step, xs, state, ends, reverse)
 
-    sequences, states = tree.leaves(xs), tree.leaves(state)
-    device = sequences[0].device
+    device, tokens = leaves[0].device, batch * time
     if key is not None:
-        shapes = [(x.shape[2:], x.dtype) for x in sequences] + [(x.shape, x.dtype) for x in states]
-        context = mode.recording, mode.inferring, device, batch, tree.structure((xs, state))
-        key = (key, code_of(step), *context, *shapes)
+        specs = tree.map(_sequence_spec, xs), tree.map(_spec, state)
+        key = (
+            key,
+            code_of(step),
+            mode.recording,
+            mode.inferring,
+            mode.precision,
+            device,
+            batch,
+            tokens.bit_length(),
+            specs,
+        )
     replay = _replays.get(key)
     trace = replay() if replay else None
     if trace is None:
-        if (traced := checked_trace(step, xs, state, batch)) is None:
+        if (traced := checked_trace(step, xs, state, batch, tokens)) is None:
             return plain_loop(step, xs, state, ends, reverse)
         tracer, trace = traced
         if key is not None and not tracer.has_read_values:
@@ -67,28 +75,42 @@ def scan(
                 _replays.clear()
             _replays[key] = Replay(tracer, trace)
 
-    first_key = source.key() if trace.is_random else 0
-    captured = [
-        noise_keys(first_key, batch, None if x else np.arange(time)[None], device) if isinstance(x, bool) else x
-        for x in trace.captured
-    ]
-    results = execute(trace.structure, [*sequences, *states, *captured], ends, reverse, checkpoint)
+    captured: list[Any] = trace.captured
+    if trace.is_random:
+        first = source.key()
+        captured = [
+            noise_keys(first, batch, None if x else np.arange(time)[None], device) if isinstance(x, bool) else x
+            for x in captured
+        ]
+    results = execute(trace.structure, leaves + captured, ends, reverse, checkpoint)
     return tree.unflatten((trace.output_tree, state), results)
 
 
-def checked_arguments(xs: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree.Tree, int, int]:
-    """The sequences and the state as tensors, then the batch size and the length."""
-    device = next((x.device for x in tree.leaves((xs, state)) if isinstance(x, Tensor)), None)
-    xs, state = tree.map(lambda x: x if isinstance(x, Tensor) else tensor(x, device=device), (xs, state))
-    sequences = tree.leaves(xs)
-    if not sequences or any(x.ndim < 2 or x.shape[:2] != sequences[0].shape[:2] for x in sequences):
+def _spec(x: Tensor) -> Hashable:
+    return x.shape, x.dtype
+
+
+def _sequence_spec(x: Tensor) -> Hashable:
+    return x.shape[2:], x.dtype
+
+
+def checked_arguments(xs: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree.Tree, list[Tensor], int, int]:
+    """The sequences and the state as tensors, a list of all those tensors, the batch size and the length."""
+    sequences, states = tree.leaves(xs), tree.leaves(state)
+    for x in sequences + states:
+        if not isinstance(x, Tensor):
+            device = next((t.device for t in sequences + states if isinstance(t, Tensor)), None)
+            converted = [t if isinstance(t, Tensor) else tensor(t, device=device) for t in sequences + states]
+            return checked_arguments(*tree.unflatten((xs, state), converted))
+    sizes = {x.shape[:2] for x in sequences}
+    if len(sizes) != 1 or len(sequences[0].shape) < 2:
         shapes = [x.shape for x in sequences]
         raise ValueError(f"sequences must be (batch, time, ...) with one batch and time, but have shapes {shapes}")
-    batch, time = sequences[0].shape[:2]
-    for x in tree.leaves(state):
+    batch, time = sizes.pop()
+    for x in states:
         if x.shape[:1] != (batch,):
             raise ValueError(f"the state has shape {x.shape}, but the input {sequences[0].shape} has batch {batch}")
-    return xs, state, batch, time
+    return xs, state, sequences + states, batch, time
 
 
 def check_lengths(lengths: ArrayLike, batch: int, time: int) -> np.ndarray:

@@ -4,7 +4,7 @@ Rows are sorted by length, so those still running at a step are always the first
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from minigrad.arrays import INT64
 
 
 class Share(NamedTuple):
-    """One task's rows. The last three fields are addresses on the device."""
+    """One task's rows. The last four fields are addresses on the device."""
 
     rows: int
     steps: int
@@ -23,6 +23,8 @@ class Share(NamedTuple):
     order: int
     tokens: int
     """Each token's index in a (batch * time) array."""
+    earlier: int
+    """The index of the token that is visited just before each, or for a row's first, -1 - row."""
 
     def tokens_between(self, start: int, stop: int) -> int:
         return self.counts.item(stop) - self.counts.item(start)
@@ -37,16 +39,27 @@ class Schedule:
         order = np.argsort(-lengths, kind="stable").reshape(-1, tasks).T
         ends, steps = lengths[order][:, None], np.arange(self.steps)[:, None]
         running, firsts = steps < ends, order[:, None] * time
-        tokens = (firsts + ends - 1 - steps if reverse else firsts + steps)[running]
+        places = firsts + ends - 1 - steps if reverse else firsts + steps
+        earlier = places + (1 if reverse else -1)
+        earlier[:, 0] = -1 - order
+        tokens = places[running]
         counts = np.zeros((tasks, self.steps + 1), INT64)
         running.sum(axis=2).cumsum(axis=1, out=counts[:, 1:])
 
-        self._words = eager.from_numpy(np.concatenate([counts.ravel(), order.ravel(), tokens]), INT64, device)
+        words = np.concatenate([counts.ravel(), order.ravel(), tokens, earlier[running]])
+        self._words = eager.from_numpy(words, INT64, device)
         starts = self._words.address
         rows, first_token = starts + counts.nbytes, starts + counts.nbytes + order.nbytes
         self.shares = []
+        self.spans: dict[Any, Any] = {}
+        """For those who run on this schedule: what they have worked out from it."""
         for task, (longest, own) in enumerate(zip(ends[:, 0, 0].tolist(), counts)):
-            addresses = starts + task * own.nbytes, rows + task * order[0].nbytes, first_token
+            addresses = (
+                starts + task * own.nbytes,
+                rows + task * order[0].nbytes,
+                first_token,
+                first_token + tokens.nbytes,
+            )
             self.shares.append(Share(len(range(task, self.batch, tasks)), longest, own, *addresses))
             first_token += int(own[-1]) * INT64.itemsize
 

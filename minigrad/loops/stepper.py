@@ -23,7 +23,7 @@ class Stepper:
     """
 
     def __init__(self, step: Step, x: tree.Tree, state: tree.Tree) -> None:
-        xs, state, self._batch, _ = checked_arguments(
+        xs, state, _, self._batch, _ = checked_arguments(
             tree.map(lambda t: t[:, None] if isinstance(t, Tensor) else np.asarray(t, tensor(t).dtype)[:, None], x),
             state,
         )
@@ -39,20 +39,20 @@ class Stepper:
         if self._device != "cpu" or not self._batch:
             return
         with inference():
-            traced = checked_trace(self._step, self._xs, self._state, self._batch)
+            traced = checked_trace(self._step, self._xs, self._state, self._batch, self._batch)
         self._is_plain = traced is None
         if traced is None or traced[1].is_random or traced[0].has_read_values:
             return
         tracer, trace = traced
         self._watched = [(x, x.storage) for x in Replay(tracer, trace).sources() if type(x) is not Tensor]
         given: list[Any] = [*tree.leaves((self._xs, self._state)), *trace.captured]
-        plan = plan_for(trace.structure, (False,) * len(given), "cpu")
+        plan = plan_for(trace.structure, (False,) * len(given), "cpu", False)
         if others := {x.device for x in given} - {"cpu"}:
             raise eager.mixed_devices(others.pop(), "cpu")
         values = {term: eager.contiguous(x.storage) for term, x in zip(plan.step.inputs, given)}
         self._pass = Pass(plan, plan.forward(True, False), plan.schedule(None, self._batch, 1, False), values)
         state = [x.storage for x in tree.leaves(self._state)]
-        self._run = self._pass.bind(0, 1, state, state)  # type: ignore[assignment]
+        self._run = self._pass.bind(self._pass.span(0, 1), state, state)  # type: ignore[assignment]
         self._outputs = tree.unflatten(trace.output_tree, [y.buffer.view(y)[:, 0] for y in self._pass.outputs])
 
     def _run_unbound(self) -> None:

@@ -19,7 +19,7 @@ from minigrad.loops.rows import Spec, over_rows, sized
 from minigrad.ops.base import Op
 from minigrad.ops.shapes import Reshape, Transpose
 from minigrad.random import StepNoise
-from minigrad.tape import mode
+from minigrad.tape import Setting, mode
 from minigrad.tensors import Tensor, apply, record
 
 
@@ -106,15 +106,15 @@ class Trace(NamedTuple):
 
     @property
     def is_random(self) -> bool:
-        return any(isinstance(x, bool) for x in self.captured)
+        return bool in map(type, self.captured)
 
 
 class Tracer:
     """Takes the ops of a step. Those that involve no traced tensor run at once: they are the same at every
     step, so this hoists them."""
 
-    def __init__(self, batch: int, device: str) -> None:
-        self.batch, self.identity = batch, Identity(device)
+    def __init__(self, batch: int, tokens: int, device: str) -> None:
+        self.batch, self.tokens, self.identity = batch, tokens, Identity(device)
         self.lines: list[Input | Line | Seed | Custom] = []
         self.captured: list[Tensor | bool] = []
         self.invariants: dict[Tensor, tuple[Op, Sequence[Tensor], bool]] = {}
@@ -125,20 +125,20 @@ class Tracer:
     def run(self, step: Step, xs: tree.Tree, state: tree.Tree) -> Trace:
         x = tree.map(lambda t: self._input(Kind.SEQUENCE, Spec((ROWS, *t.shape[2:]), t.dtype)), xs)
         state = tree.map(lambda t: self._input(Kind.STATE, Spec((ROWS, *t.shape[1:]), t.dtype)), state)
-        with mode.set_to("tracer", self), mode.set_to("noise", StepNoise(self.batch, self._keys, itertools.count())):
+        with Setting("tracer", self), Setting("noise", StepNoise(self.batch, self._keys, itertools.count())):
             y, state = call_step(step, x, state, self.batch)
         outputs, state = (tuple(map(self._result, tree.leaves(t))) for t in (y, state))
         return Trace(Structure(tuple(self.lines), outputs, state), tree.structure(y), self.captured)
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> Tensor:
         values = [x.storage for x in inputs]
-        if not any(type(x) is Symbol for x in values):
+        if Symbol not in map(type, values):
             key = (op, mode.recording, *map(_identity, inputs))
             if key not in self._computed:
                 self._computed[key] = record(op, eager.evaluate(op, values), values, inputs)
                 self.invariants[self._computed[key]] = op, inputs, mode.recording
             return self._computed[key]
-        specs = tuple(x.spec if type(x) is Symbol else Spec(x.shape, x.dtype) for x in values)
+        specs = tuple([x.spec if type(x) is Symbol else Spec(x.shape, x.dtype) for x in values])
         general, readings, spec, shape = over_rows(op, specs, self.batch) or self.refuse("mixes rows of the batch")
         self.lines.append(Line(general, tuple(map(self._line_of, inputs, readings)), mode.recording))
         return Tensor(Symbol(self.identity, len(self.lines) - 1, spec, shape))

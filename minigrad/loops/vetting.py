@@ -22,11 +22,11 @@ def code_of(step: Step) -> object:
     return getattr(step, "__code__", type(step))
 
 
-def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int) -> tuple[Tracer, Trace] | None:
+def checked_trace(step: Step, xs: tree.Tree, state: tree.Tree, batch: int, tokens: int) -> tuple[Tracer, Trace] | None:
     """The step's trace, or None, after a warning, if it needs the plain loop."""
 
     def attempt() -> tuple[Tracer, Any, list[str]]:
-        tracer, before = Tracer(batch, tree.leaves(xs)[0].device), Snapshot(step)
+        tracer, before = Tracer(batch, tokens, tree.leaves(xs)[0].device), Snapshot(step)
         try:
             result: Any = tracer.run(step, xs, state)
         except Untraceable as refusal:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import INT64
-from minigrad.functions.elementwise import sqrt, where
+from minigrad.arrays import FLOAT32, INT64
+from minigrad.functions.elementwise import where
 from minigrad.nn import init
 from minigrad.nn.module import Module, Parameter
 from minigrad.ops.elementwise import DROPOUT
 from minigrad.ops.indexing import GATHER
 from minigrad.ops.matmul import MATMUL
+from minigrad.ops.reductions import INVERSE_DEVIATION, STANDARDIZE
 from minigrad.random import uniform
 from minigrad.tape import mode
 from minigrad.tensors import Tensor, TensorLike, beside, promote
@@ -95,12 +96,13 @@ class LayerNorm(Module):
         self.bias = Parameter(np.zeros(normalized_shape)) if elementwise_affine and bias else None
 
     def forward(self, x: TensorLike) -> Tensor:
-        x = promote(x)[0] if self.weight is None else promote(x, self.weight)[0]
-        axes = tuple(range(-len(self.normalized_shape), 0))
-        if x.shape[axes[0] :] != self.normalized_shape:
-            raise ValueError(f"expected an input that ends in shape {self.normalized_shape}, but got {x.shape}")
-        centred = x - x.mean(axes, keepdims=True)
-        y = centred * (1 / sqrt((centred * centred).mean(axes, keepdims=True) + self.eps))
+        x = promote(x, least=FLOAT32)[0] if self.weight is None else promote(x, self.weight)[0]
+        shape, count = self.normalized_shape, len(self.normalized_shape)
+        if x.shape[-count:] != shape:
+            raise ValueError(f"expected an input that ends in shape {shape}, but got {x.shape}")
+        rows = x if count == 1 else x.reshape(*x.shape[:-count], math.prod(shape))
+        y = STANDARDIZE(rows, INVERSE_DEVIATION(rows, x.constant(self.eps)))
+        y = y if count == 1 else y.reshape(x.shape)
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias
 
@@ -121,7 +123,7 @@ class Dropout(Module):
         (x,) = promote(x)
         if not self.training or not self.p:
             return x
-        x, rate = promote(x, self.p, least=np.dtype("float32"))
+        x, rate = promote(x, self.p, least=FLOAT32)
         has_time = self.per_sequence and mode.noise is None and x.ndim > 2
         shape = (x.shape[0], 1, *x.shape[2:]) if has_time else x.shape
         return DROPOUT(x, uniform(shape, x.dtype, x.device, self.per_sequence), rate)

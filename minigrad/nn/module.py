@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import FLOAT32, Array
 from minigrad.gradients import no_grad
-from minigrad.tape import mode
+from minigrad.tape import Setting, mode
 from minigrad.tensors import Tensor, TensorLike, check_dtype, tensor
 
 
@@ -100,6 +100,9 @@ class Module:
 
     def first_parameter(self) -> Parameter | None:
         """The first float parameter, if there is one. It shows the module's dtype and device."""
+        for value in vars(self).values():  # cells ask at every call, and most have one of their own
+            if type(value) is Parameter and value.dtype.kind == "f":
+                return value
         return next((parameter for _, parameter in self._walk() if parameter.dtype.kind == "f"), None)
 
     def modules(self) -> list[Module]:
@@ -184,7 +187,7 @@ class Module:
 def inference() -> Iterator[None]:
     """A context in which this thread records no gradients and sees every module as after `eval()`. It changes
     no module, so threads may share one."""
-    with mode.set_to("inferring", True), no_grad():
+    with Setting("inferring", True), no_grad():
         yield
 
 

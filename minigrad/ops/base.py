@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -34,8 +36,18 @@ class Patch(NamedTuple):
     values: Tensor
 
 
-class Op:
-    """An operation with its settings. Equal ops on equal layouts share one program."""
+class _Interned(type):
+    """Makes ops with the same settings one object, so that traces and cache keys hash at the speed of addresses."""
+
+    living: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def __call__(cls, *settings: Any, **named: Any) -> Any:
+        return cls.living.setdefault((cls, *settings, *named.items()), super().__call__(*settings, **named))
+
+
+class Op(metaclass=_Interned):
+    """An operation with its settings. The same op on equal layouts shares one program."""
 
     reads_values = True
     """False if the gradient rule needs only shapes, so that the tape keeps no values for it."""

@@ -42,7 +42,7 @@ class Elementwise(Op):
         return rule(g, y, *inputs) if rule else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cast(Op):
     dtype: np.dtype
     reads_values = False
@@ -57,7 +57,7 @@ class Cast(Op):
         return Cast(inputs[0].dtype)(g)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Uniform(Op):
     """Keys (..., 1) -> `width` random numbers in [0, 1) for each. The same key and salt give the same row."""
 

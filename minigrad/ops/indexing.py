@@ -41,7 +41,7 @@ class Gather(Op):
         return ScatterAdd(table.shape)(g, ids)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ScatterAdd(Summation):
     """The gradient of `Gather`: rows added into tables of zeros."""
 

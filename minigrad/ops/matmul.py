@@ -98,7 +98,7 @@ def _in_panels(build: Builder, b: Array, rows: int) -> Array:
     width = backend(build.device).panel_width(b.dtype, columns)
     pays = (b.strides[-1] != 1 and columns > 1) or (rows >= ROWS_WORTH_PACKING and columns > width)
     if pays and len(b.shape) == 2 and b.buffer.is_constant:
-        return Array(build.packed(b), Layout(b.shape, (width, depth), b.dtype))
+        return Array(build.packed(b, pack), Layout(b.shape, (width, depth), b.dtype))
     return build.unit_stride(b)
 
 

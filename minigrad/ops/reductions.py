@@ -21,7 +21,7 @@ def _reduced(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sum(Summation):
     axes: tuple[int, ...]
     reads_values = False
@@ -44,7 +44,7 @@ def sum_to(g: Tensor, shape: Shape) -> Tensor:
     return g if g.shape == shape else Reshape(shape)(g)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Extreme(Op):
     """The "maximum" or "minimum". Ties share the gradient."""
 
@@ -122,6 +122,25 @@ class ArgMax(AlongLastAxis):
         return super().infer(*inputs)[0], INT64
 
 
+class InverseDeviation(AlongLastAxis):
+    """Rows (..., n) and eps (0-d) -> 1 / sqrt(variance + eps). It serves `Standardize`, whose rule covers both."""
+
+    kernel, reads_values = "inverse_deviation", False
+
+
+class Standardize(AlongLastAxis):
+    """Rows (..., n) and their `InverseDeviation` -> the rows with mean 0 and variance 1."""
+
+    kernel, keeps_width = "standardize", True
+
+    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
+        return None if index else STANDARDIZE_GRADIENT(g, y, inputs[1])
+
+
+class StandardizeGradient(AlongLastAxis):
+    kernel, keeps_width = "standardize_gradient", True
+
+
 class CrossEntropy(AlongLastAxis):
     """Logits (..., classes), targets (..., 1), which rows count (..., 1), label smoothing (1,) -> losses."""
 
@@ -137,3 +156,4 @@ class CrossEntropyGradient(AlongLastAxis):
 
 SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, ARGMAX = Softmax(), LogSoftmax(), LogSumExp(), ArgMax()
 CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT = CrossEntropy(), CrossEntropyGradient()
+INVERSE_DEVIATION, STANDARDIZE, STANDARDIZE_GRADIENT = InverseDeviation(), Standardize(), StandardizeGradient()

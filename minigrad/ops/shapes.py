@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from minigrad.tensors import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reshape(View):
     shape: Shape
 
@@ -34,7 +34,7 @@ class Reshape(View):
         return Reshape(inputs[0].shape)(g)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Transpose(View):
     axes: tuple[int, ...]
 
@@ -55,7 +55,7 @@ class Transpose(View):
         return self.inverse()(g)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Broadcast(View):
     shape: Shape
 
@@ -69,7 +69,7 @@ class Broadcast(View):
         return g
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slice(View):
     region: Region
 
@@ -83,7 +83,7 @@ class Slice(View):
         return Patch(self.region, g)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Assemble(Op):
     """Each input added into its region of an array of zeros: a concatenation, or the gradient of slices."""
 

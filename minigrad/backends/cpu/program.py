@@ -94,12 +94,12 @@ class LoopProgram:
         count = max(1, min(pool.threads, batch, self._work * batch * time // PRODUCTS_PER_TASK))
         return 1 if self._has_large_weights and batch < ROWS_THAT_HIDE_WEIGHTS * count else count
 
-    def bind(self, tasks: Sequence[Task]) -> Callable[[], None]:
+    def bind(self, tasks: Sequence[Task], bases: Sequence[Sequence[int]]) -> Callable[[], None]:
         """A function that runs the tasks side by side. A lone task shares its large instructions among the threads
         instead."""
         threads, report, launch = pool.ready(), array("q", (0, 0, 0)), _launcher()
         head = self._table.buffer_info()[0], report.buffer_info()[0], pool.board, threads if len(tasks) == 1 else 1
-        jobs = encode_jobs(tasks, head, self._backward).tobytes()
+        jobs = encode_jobs(tasks, bases, head, self._backward)
 
         def run() -> None:
             launch(jobs)

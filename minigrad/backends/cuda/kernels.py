@@ -81,6 +81,8 @@ def standard_signatures(real: np.dtype) -> tuple[Signature, ...]:
         found += [(name, (BOOL, dtype, dtype)) for name in COMPARISONS]
         found.append(("where", (dtype, BOOL, dtype, dtype)))
     found += [(name, (real, real)) for name in ROW_TO_ROW]
+    found += [("inverse_deviation", (real,) * 3), ("standardize", (real,) * 3), ("standardize_gradient", (real,) * 4)]
+    found.append(("gather_earlier", (real, real, real, INT64)))
     found += [(name, (dtype, dtype, INT64)) for name in ("gather", "scatter") for dtype in (real, INT64, BOOL)]
     found += [(name, (BOOL,) * 3) for name in ("and", "or", "not_equal")]
     found += [("copy", pair) for pair in ((BOOL, BOOL), (real, BOOL), (real, INT64))]

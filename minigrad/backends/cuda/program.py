@@ -99,12 +99,14 @@ class LoopProgram:
     def task_count(self, batch: int, time: int) -> int:
         return min(batch, device.processor_count()) if self._is_one_launch else 1
 
-    def bind(self, tasks: Sequence[Task]) -> Callable[[], None]:
-        return partial(self._run, tasks)
+    def bind(self, tasks: Sequence[Task], bases: Sequence[Sequence[int]]) -> Callable[[], None]:
+        return partial(self._run, tasks, bases)
 
-    def _run(self, tasks: Sequence[Task]) -> None:
+    def _run(self, tasks: Sequence[Task], bases: Sequence[Sequence[int]]) -> None:
         if self._is_one_launch:
-            jobs = upload(encode_jobs(tasks, (self._table.on_device.address, 0, 0, 0), self._backward))
+            jobs = upload(
+                array("q", encode_jobs(tasks, bases, (self._table.on_device.address, 0, 0, 0), self._backward))
+            )
             blocks = max(len(tasks), device.FEWEST_BLOCKS)
             scratch = max(matmul.SCRATCH_BYTES, rowwise.SCRATCH_BYTES)
             device.launch(
@@ -112,8 +114,8 @@ class LoopProgram:
             )
         else:
             walk = walker(lambda function: function, _host_words, self._table.launch_group)
-            for task in tasks:
+            for task, own in zip(tasks, bases):
                 on_host = task._replace(starts=task.counts.ctypes.data)
-                job = encode_jobs([on_host], (self._table.on_host, 0, 0, 0), self._backward)
+                job = array("q", encode_jobs([on_host], [own], (self._table.on_host, 0, 0, 0), self._backward))
                 walk(job.buffer_info()[0], None)
         report().is_unread |= self._table.checks
