@@ -10,6 +10,7 @@ from bench.equations import CELLS, PUBLISHED
 SHAPES = [(100, 1, 64), (50, 16, 64), (100, 32, 128), (100, 64, 256), (35, 32, 512)]
 MIDDLE = (100, 32, 128)
 ROWS = [("RNN", False), ("GRU", False), ("LSTM", False), ("LSTM", True), ("LayerNorm LSTM", False)]
+OF_A_MODEL = {"optimiser": "AdamW step", "clipping": "clipping", "files": "save and load"}
 DECODER_WORDS, LENGTH_ORDERS = 64, 16
 
 
@@ -20,9 +21,29 @@ class Case(NamedTuple):
     name: str
     shape: tuple
     is_ragged: bool = False
+    is_narrow: bool = False
+    """Whether we use bfloat16 products."""
 
     def __str__(self):
-        return f"{self.name}{', ragged' * self.is_ragged} {'x'.join(map(str, self.shape))}"
+        return (
+            f"{self.name}{', ragged' * self.is_ragged}{', bfloat16' * self.is_narrow} {'x'.join(map(str, self.shape))}"
+        )
+
+    @property
+    def operations(self):
+        """The floating-point operations in its matrix products, where those are nearly all of its work."""
+        if self.kind == "matmul":
+            return 2 * math.prod(self.shape)
+        if self.kind not in ("train", "infer"):
+            return None
+        time, batch, size = self.shape
+        tokens = int(spread_lengths(time, batch).sum()) if self.is_ragged else time * batch
+        per_token = sum(math.prod(shape) for shape in CELLS[self.name].shapes(size).values() if len(shape) == 2)
+        return tokens * per_token * (6 if self.kind == "train" else 2)
+
+
+def spread_lengths(time, batch):
+    return np.linspace(time, max(time // 4, 1), batch).round().astype(np.int64)
 
 
 def fresh_shape(rng):
@@ -36,13 +57,11 @@ def fresh_shape(rng):
 def groups(seed):
     rng = np.random.default_rng(seed)
     return {
-        "kernels": [
-            *(Case("matmul", "a @ b", (n, n, n)) for n in (256, 1024)),
-            *(Case("matmul", "x @ w.T", (rows, 256, 1024)) for rows in (1, 16, 64)),
-            *(Case("function", name, (n,)) for name in ("tanh", "sigmoid") for n in (4096, 1 << 20)),
-        ],
         "training": [Case("train", name, shape, is_ragged) for name, is_ragged in ROWS for shape in SHAPES],
-        "fresh": [Case("train", name, fresh_shape(rng), is_ragged) for name, is_ragged in ROWS * 2],
+        "fresh": [
+            *(Case("train", name, fresh_shape(rng), is_ragged) for name, is_ragged in ROWS * 2),
+            *(Case("infer", name, fresh_shape(rng)) for name in ("GRU", "LSTM") * 2),
+        ],
         "cells": [
             *(Case("train", name, MIDDLE) for name in ("user LSTM", *PUBLISHED)),
             Case("decoder", "input-feeding decoder", (30, 32, 128)),
@@ -51,7 +70,27 @@ def groups(seed):
             *(Case("infer", name, shape) for name in ("GRU", "LSTM") for shape in SHAPES[:4]),
             *(Case("stream", "streamed LSTM step", (1, 1, size)) for size in (64, 128)),
         ],
+        "bfloat16": [Case("train", "LSTM", shape, is_narrow=True) for shape in SHAPES[3:]],
+        "kernels": [
+            *(Case("matmul", "a @ b", (n, n, n)) for n in (256, 1024)),
+            *(Case("matmul", "x @ w.T", (rows, 256, 1024)) for rows in (1, 4, 16, 32, 64)),
+            *(Case("matmul", "a.T @ b", (256, rows, 1024)) for rows in (16, 64)),
+            *(Case("function", name, (n,)) for name in ("tanh", "sigmoid") for n in (4096, 1 << 20)),
+        ],
+        "parts": [
+            Case("tape", "eager ops", (300, 16)),
+            *(Case("embedding", "embedding", shape) for shape in ((1024, 50, 64), (4096, 20_000, 256))),
+            *(Case("cross_entropy", "cross-entropy", shape) for shape in ((1024, 50), (512, 10_000))),
+            Case("projected_loss", "projection and cross-entropy", (2048, 256, 20_000)),
+            *(Case(kind, name, (12, size, size)) for kind, name in OF_A_MODEL.items() for size in (64, 512)),
+            Case("batching", "an epoch of batches", (20_000, 128)),
+        ],
     }
+
+
+def quick(case):
+    """Whether a case belongs to the one-minute pass."""
+    return case.shape == SHAPES[1] or case.kind == "stream" or str(case) in ("LSTM 100x32x128", "a @ b 256x256x256")
 
 
 def gpu_groups(tiny):
@@ -106,11 +145,37 @@ def sequences(case):
     x, g = normal(batch, time, size), normal(batch, time, size, seed=1)
     if not case.is_ragged:
         return x, g, [None]
-    lengths = np.linspace(time, max(time // 4, 1), batch).round().astype(np.int64)
+    lengths = spread_lengths(time, batch)
     orders = [np.random.default_rng(i).permutation(lengths) for i in range(LENGTH_ORDERS)]
     return x, g * (np.arange(time) < orders[0][:, None])[..., None], orders
 
 
 def matrices(case):
+    """The two operands, as they lie in memory."""
     rows, depth, columns = case.shape
-    return normal(rows, depth), normal(columns, depth, seed=1)
+    a = normal(depth, rows) if case.name.startswith("a.T") else normal(rows, depth)
+    return a, normal(columns, depth, seed=1) if case.name.endswith(".T") else normal(depth, columns, seed=1)
+
+
+def product(case, a, b):
+    """A function that multiplies any library's `matrices`. Transposed views are made beforehand."""
+    a, b = a.T if case.name.startswith("a.T") else a, b.T if case.name.endswith(".T") else b
+    return lambda: (a @ b,)
+
+
+def chain(tanh, x, count):
+    """`count` small ops, each on the result of the last."""
+    y = x
+    for _ in range(count // 3):
+        y = tanh(y * x + x)
+    return y
+
+
+def ids(count, limit):
+    return np.random.default_rng(0).integers(limit, size=count)
+
+
+def words(count):
+    """Lists of 1 to 15 token ids."""
+    rng = np.random.default_rng(0)
+    return [rng.integers(1, 30, size).tolist() for size in rng.integers(1, 16, count)]

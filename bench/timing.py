@@ -10,22 +10,34 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-LIBRARIES = {"minigrad": "ours", "torch": "with_torch", "jax": "with_jax", "numpy": "with_numpy"}
+LIBRARIES = {
+    "minigrad": "ours",
+    "torch": "with_torch",
+    "jax": "with_jax",
+    "onnxruntime": "with_onnx",
+    "numpy": "with_numpy",
+}
+MALLOC_LIMITS = "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
 SECONDS_PER_ROUND, SETTLE_SECONDS = 0.1, 0.12
 
 _runs = {}
 
 
-def _library(module):
+def installed(*names):
+    """The modules for those of the named libraries that are there."""
+    return [LIBRARIES[name] for name in names if importlib.util.find_spec(name)]
+
+
+def library(module):
     return importlib.import_module(f"bench.libraries.{module}")
 
 
 def _use(module, device):
-    _library(module).use(device)
+    library(module).use(device)
 
 
 def _prepare(module, case):
-    make = getattr(_library(module), case.kind, None)
+    make = getattr(library(module), case.kind, None)
     _runs.clear()
     _runs.update(make(case) if make else {})
     return {
@@ -43,37 +55,45 @@ def _time(module, label, calls):
         for _ in range(calls or 1):
             run()
         if calls:
-            _library(module).wait()
+            library(module).wait()
         times.append((time.perf_counter() - start) / (calls or 1))
     return statistics.median(times)
 
 
-def new_process():
-    """A fresh process in which malloc keeps its pages, which is worth up to 2x to the peers."""
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_THRESHOLD_=str(1 << 32))
-    for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":
+def new_process(keeps_pages=True):
+    """A fresh process. By default malloc keeps its pages there, which is worth up to 2x to the peers."""
+    for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *MALLOC_LIMITS:
         os.environ.pop(name, None)
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    os.environ.update(dict.fromkeys(MALLOC_LIMITS if keeps_pages else (), str(1 << 32)))
+    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    worker.submit(int).result()  # starts it in this environment
+    return worker
+
+
+def alone(function, *arguments):
+    """The result of a call in a fresh process with malloc's usual settings."""
+    with new_process(keeps_pages=False) as worker:
+        return worker.submit(function, *arguments).result()
 
 
 class Timer:
     def __init__(self, rounds, device, gpu_calls):
         self.rounds, self.calls = rounds, gpu_calls if device == "cuda" else 0
         names = ("minigrad", "torch") if device == "cuda" else LIBRARIES
-        self.workers = {LIBRARIES[name]: new_process() for name in names if importlib.util.find_spec(name)}
+        self.workers = {module: new_process() for module in installed(*names)}
         for module, worker in self.workers.items() if device == "cuda" else ():
             worker.submit(_use, module, device).result()
 
-    def measure(self, case):
+    def measure(self, case, only=None):
         """Seconds for each label: the median over rounds of each round's median."""
         results, owners = {}, {}
         for module, worker in self.workers.items():
-            own = worker.submit(_prepare, module, case).result()
+            own = worker.submit(_prepare, module, case).result() if only in (None, module) else {}
             results |= own
             owners |= dict.fromkeys(own, module)
         for label, arrays in results.items():
             for theirs, ours in zip(arrays, results["ours"], strict=True):
-                if not np.linalg.norm(theirs - ours) <= 2e-3 * np.linalg.norm(ours):
+                if not np.linalg.norm(theirs - ours) <= (2e-2 if case.is_narrow else 2e-3) * np.linalg.norm(ours):
                     raise AssertionError(f"{case}: {label} gives another result")
         times = {label: [] for label in owners}
         for _ in range(self.rounds):

@@ -47,7 +47,7 @@ from minigrad.loops.stepper import Stepper
 from minigrad.loops.vetting import SlowLoopWarning
 from minigrad.random import rand, randn, seed
 from minigrad.serialize import load, save, write_atomically
-from minigrad.tape import on_device
+from minigrad.tape import on_device, precision
 from minigrad.tensors import Tensor, TensorLike, matmul, tensor
 
 __all__ = [
@@ -93,6 +93,7 @@ __all__ = [
     "on_device",
     "ones",
     "optim",
+    "precision",
     "rand",
     "randn",
     "relu",

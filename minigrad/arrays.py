@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ ROWS = 2**40 + 15
 exactly when ROWS divides its size, and ordinary shape arithmetic keeps track of that axis."""
 
 
+@lru_cache(maxsize=1024)
 def rows_axis(shape: Shape) -> int | None:
     """The axis that holds a loop's batch, if there is one."""
     return next((axis for axis, size in enumerate(shape) if size and size % ROWS == 0), None)

@@ -17,6 +17,7 @@ import numpy as np
 from minigrad.arrays import ROWS, Array, Axis, Layout, Shape, broadcast_shapes, merge_axes, rows_axis
 
 LOOPS = 4
+PRODUCTS = ("matmul", "narrow_matmul")
 
 
 class Arena(IntEnum):
@@ -76,7 +77,7 @@ class Group(NamedTuple):
 
 def recurrent_weight_bytes(groups: Sequence[Group]) -> int:
     """How much of shared matrices a loop reads at every step."""
-    lines = [line for group in groups if group.stepwise for line in group.instructions if line.kernel == "matmul"]
+    lines = [line for group in groups if group.stepwise for line in group.instructions if line.kernel in PRODUCTS]
     weights = [line.operands[2] for line in lines if line.operands[2].strides[0] == 0 and line.dims[3] < ROWS]
     return sum(math.prod(b.shape[2:]) * b.dtype.itemsize for b in weights)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minigrad.ops.base import Op
 from minigrad.ops.elementwise import ADD
+from minigrad.ops.matmul import MATMULS
 from minigrad.ops.reductions import sum_to
 from minigrad.ops.shapes import Assemble, swapped
 
@@ -65,6 +66,14 @@ class Setting:
 def on_device(device: str) -> Any:
     """A context in which this thread's new tensors go to `device`. A loop's step runs in one for the loop's device."""
     return Setting("device", device)
+
+
+def precision(name: str) -> Any:
+    """A context, or decorator, for the matrix products that this thread starts, and their gradients. With "bfloat16"
+    their operands are rounded to it, on CPUs where that is faster. Sums and everything else stay float32."""
+    if name not in MATMULS:
+        raise ValueError(f"precision must be 'float32' or 'bfloat16', not {name!r}")
+    return Setting("precision", name)
 
 
 ALREADY_USED = "this graph's saved values were freed by an earlier backward(); run the forward pass again"
@@ -171,7 +180,7 @@ def backpropagate(seeds: Iterable[tuple[Node, Tensor]], since: int = -1) -> dict
     dense: dict[Node, Any] = {}
     parts: dict[Node, list[Any]] = {}
     waiting: list[tuple[int, Node]] = []
-    found = {}
+    found: dict[Node, Tensor] = {}
     arriving: Iterable[tuple[Node | None, Any]] = seeds
     recording, mode.recording = mode.recording, False
     try:

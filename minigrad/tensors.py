@@ -6,6 +6,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from minigrad.arrays import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Array, Shape
 from minigrad.backends import backend
 from minigrad.ops import elementwise as ops
 from minigrad.ops.base import Op
-from minigrad.ops.matmul import MATMUL
+from minigrad.ops.matmul import MATMULS
 from minigrad.ops.reductions import Extreme, Sum
 from minigrad.ops.shapes import Reshape, Transpose
 from minigrad.subscripts import subscript
@@ -26,6 +27,7 @@ from minigrad.tape import Node, OpNode, Transfer, backpropagate, mode
 Axes = int | Sequence[int] | None
 
 _exported: dict[int, dict[Array, Array]] = {}
+_reversal = cache(lambda ndim: Transpose(tuple(range(ndim))[::-1]))
 
 
 def apply(op: Op, inputs: Sequence[Tensor]) -> Tensor:
@@ -97,7 +99,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:
         """The axes in reverse order."""
-        return apply(Transpose(tuple(range(len(self.shape)))[::-1]), (self,))
+        return apply(_reversal(len(self.shape)), (self,))
 
     @property
     def requires_grad(self) -> bool:
@@ -278,7 +280,7 @@ class Tensor:
         return tensor, (self.numpy(), None, self.device, self.requires_grad)
 
     def __repr__(self) -> str:
-        name = type(self).__name__.lower()
+        name = "parameter" if hasattr(self, "assign") else "tensor"
         if not isinstance(self.storage, Array):
             return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
         values = np.array2string(eager.to_numpy(self.storage), separator=", ", prefix=f"{name}(")
@@ -337,6 +339,13 @@ _PYTHON_DTYPES = {bool: BOOL, int: INT64, float: FLOAT32}
 def promote(*operands: Any, least: np.dtype = BOOL, near: str | None = None) -> list[Tensor]:
     """The operands as tensors of one dtype, no lower than `least`. A float tensor decides it. Other data goes
     to the device of the tensors, or if there are none, to `near`."""
+    first = operands[0]
+    if isinstance(first, Tensor) and first.dtype.kind == "f":
+        for x in operands:
+            if not isinstance(x, Tensor) or x.dtype is not first.dtype:
+                break
+        else:
+            return list(operands)
     dtype = device = None
     for x in operands:
         if isinstance(x, Tensor):
@@ -378,7 +387,7 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     if len(a.shape) == 1:
         product = matmul(a.reshape(1, *a.shape), b)
         return product.reshape((*product.shape[:-2], product.shape[-1]))
-    return apply(MATMUL, (a, b))
+    return apply(MATMULS[mode.precision], (a, b))
 
 
 def check_dtype(dtype: DTypeLike) -> np.dtype:

@@ -3,10 +3,11 @@
 from rnn.attention import AdditiveAttention, Attention, DotAttention, GeneralAttention, Memory, ScaledDotAttention
 from rnn.batching import Batches, pad
 from rnn.cells import Cell, GRUCell, LayerNormLSTMCell, LSTMCell, LSTMState, PeepholeLSTMCell, RNNCell
+from rnn.decoder import Decoded, Decoder
 from rnn.layers import GRU, LSTM, RNN, Recurrent
 from rnn.metrics import ErrorRates, error_rates
 from rnn.search import Decoding, Hypothesis, beam_search, greedy, sample
-from rnn.seq2seq import Bridge, Decoded, Decoder, Encoder, Seq2Seq
+from rnn.seq2seq import Bridge, Encoder, Seq2Seq
 from rnn.state import LayerState, detach, summary
 from rnn.stream import Stream
 from rnn.text.pairs import read_pairs

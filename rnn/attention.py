@@ -48,11 +48,15 @@ class Attention(mg.nn.Module):
 
     def forward(self, query: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """A query (batch, size), or many (batch, n, size) -> the context (batch, [n,] memory_size) and the
-        weights (batch, [n,] positions)."""
-        queries = query[:, None] if query.ndim == 2 else query
+        weights (batch, [n,] positions). Queries (batch * n, size), as in a beam, are n for each row in turn."""
+        rows, queries = len(memory.values), query
+        if query.ndim == 2:
+            queries = query.reshape(rows, len(query) // max(rows, 1), query.shape[1])
         weights = mg.softmax(self.scores(queries, memory.keys), mask=memory.mask)
         context = weights @ memory.values
-        return (mg.squeeze(context, 1), mg.squeeze(weights, 1)) if query.ndim == 2 else (context, weights)
+        return context.reshape(*query.shape[:-1], context.shape[-1]), weights.reshape(
+            *query.shape[:-1], weights.shape[-1]
+        )
 
 
 class DotAttention(Attention):

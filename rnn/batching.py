@@ -5,6 +5,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
 
@@ -36,6 +37,19 @@ class _Column:
 def pad(sequences: Sequence[Any], value: float = 0) -> tuple[np.ndarray, np.ndarray]:
     """Sequences (length, ...) -> one array (batch, longest, ...) filled out with `value`, and lengths (batch,)."""
     return _Column(sequences).padded(np.arange(len(sequences)), value)
+
+
+def lengths_of(ids: np.ndarray, lengths: ArrayLike | None) -> np.ndarray:
+    """The checked lengths (batch,) of token ids (batch, time). None means that there is no padding."""
+    if ids.ndim != 2:
+        raise ValueError(f"token ids must have shape (batch, time), not {ids.shape}")
+    return np.full(len(ids), ids.shape[1]) if lengths is None else mg.check_lengths(lengths, *ids.shape)
+
+
+def without_padding(tokens: mg.TensorLike, lengths: ArrayLike | None) -> np.ndarray:
+    """The ids with 0 for their padding, which may hold anything."""
+    ids = np.asarray(tokens)
+    return np.where(lengths_of(ids, lengths)[:, None] > np.arange(ids.shape[-1]), ids, 0)
 
 
 def batch_edges(lengths: np.ndarray, batch_size: int, max_tokens: int | None) -> list[int]:

@@ -88,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--lr", type=float, help="the peak learning rate")
     add("--dropout", type=float, metavar="P")
     add("--teacher-forcing", type=float, metavar="P", help="how often the decoder sees the true token (default: 1)")
+    add("--precision", choices=("float32", "bfloat16"), help="of matrix products while training (default: float32)")
     add = command.add_argument_group("model").add_argument
     add("--cell", choices=LAYERS, help="default: lstm")
     add("--attention", choices=ATTENTIONS, help="default: general below 60,000 pairs, else dot")

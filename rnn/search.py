@@ -1,6 +1,7 @@
 """Greedy decoding, sampling and beam search, for any model that can take one step."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from numpy.typing import ArrayLike
 import minigrad as mg
 from minigrad import Tensor, tree
 from rnn.batching import pad
+
+# A call costs about as much as a step on this many rows, and steps past a row's end are wasted.
+ROWS_PER_CALL, MOST_STEPS_PER_CALL = 2048, 16
 
 
 class Decoding(NamedTuple):
@@ -27,6 +31,10 @@ class Decoding(NamedTuple):
     """Tensors (batch, ...) that never change, such as attention memory."""
     banned: Sequence[int] = ()
     """Tokens that are never chosen."""
+    eager: bool = True
+    """False lets `greedy` run the step in `minigrad.scan`, many steps to a call."""
+    shares_context: bool = False
+    """Whether the step accepts k neighbouring rows of state for each row of context, so a beam need not copy it."""
 
 
 class Hypothesis(NamedTuple):
@@ -52,16 +60,34 @@ class _Rows:
         self.first_tokens = np.broadcast_to(decoding.start, self.ids.shape).repeat(width)
         self._state, self._context = decoding.state, decoding.context
         if width > 1:
-            self._state, self._context = _take((self._state, self._context), self.ids.repeat(width))
+            self._state = _take(self._state, self.ids.repeat(width))
+            self._context = self._context if decoding.shares_context else _take(self._context, self.ids.repeat(width))
+
+    def _scores(self, tokens: Tensor, state: tree.Tree) -> tuple[Tensor, tree.Tree]:
+        logits, state = self._decoding.step(tokens, state, self._context)
+        bans = np.zeros(logits.shape[-1], np.float32)
+        bans[list(self._decoding.banned)] = -np.inf
+        return mg.log_softmax(logits) + bans, state
 
     def log_probabilities(self, tokens: np.ndarray) -> np.ndarray:
         """Take a step, and return (rows * width, vocabulary size), with -inf for banned tokens."""
-        logits, self._state = self._decoding.step(mg.tensor(tokens, device=self._device), self._state, self._context)
-        scores = mg.log_softmax(logits).numpy()
-        if np.isnan(scores[:, 0]).any():
-            raise FloatingPointError("the model's logits hold NaN or infinity, so there is no best token")
-        scores[:, list(self._decoding.banned)] = -np.inf
-        return scores
+        scores, self._state = self._scores(mg.tensor(tokens, device=self._device), self._state)
+        values = scores.numpy()
+        _check_scores(values[:, 0])
+        return values
+
+    def greedy_steps(self, tokens: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """Take up to `most` steps in one call, and return the best tokens and their scores, each (steps, rows)."""
+
+        def step(_: Tensor, carried: tree.Tree) -> tuple[tree.Tree, tree.Tree]:
+            scores, state = self._scores(*carried)
+            best = mg.argmax(scores, axis=-1)
+            return (best, scores.max(axis=-1)), (best, state)
+
+        count = min(most, MOST_STEPS_PER_CALL, ROWS_PER_CALL // len(tokens) + 1)
+        steps = mg.zeros((len(tokens), count), device=self._device)
+        (best, scores), (_, self._state) = mg.scan(step, steps, (tokens, self._state))
+        return best.numpy().T, _check_scores(scores.numpy().T)
 
     def keep(self, running: np.ndarray, parents: np.ndarray | None = None) -> np.ndarray | slice:
         """Drop finished rows, and let each hypothesis continue from its parent. Returns the rows kept."""
@@ -75,9 +101,15 @@ class _Rows:
         kept = np.argsort(~running, kind="stable")[:size]
         own = (kept[:, None] * self._width + np.arange(self._width)).ravel()
         self._state = _take(self._state, own if parents is None else parents[kept].ravel())
-        self._context = _take(self._context, own)
+        self._context = _take(self._context, kept if self._decoding.shares_context else own)
         self.ids, self.limits = self.ids[kept], self.limits[kept]
         return kept
+
+
+def _check_scores(scores: np.ndarray) -> np.ndarray:
+    if np.isnan(scores).any():
+        raise FloatingPointError("the model's logits hold NaN or infinity, so there is no best token")
+    return scores
 
 
 def _take(tensors: tree.Tree, rows: np.ndarray) -> tree.Tree:
@@ -85,6 +117,10 @@ def _take(tensors: tree.Tree, rows: np.ndarray) -> tree.Tree:
 
 
 Prefix = Sequence[int] | Sequence[Sequence[int]]
+
+
+def _likeliest(scores: np.ndarray) -> np.ndarray:
+    return scores.argmax(axis=1)
 
 
 def _one_path(decoding: Decoding, choose: Callable[[np.ndarray], np.ndarray], prefix: Prefix) -> list[Hypothesis]:
@@ -100,23 +136,34 @@ def _one_path(decoding: Decoding, choose: Callable[[np.ndarray], np.ndarray], pr
     tokens, running = rows.first_tokens, rows.limits > 0
     with mg.nn.inference():
         while running.any():
-            scores, time = rows.log_probabilities(tokens), len(history)
-            tokens, is_forced = choose(scores), time < given[rows.ids]
-            if is_forced.any():
-                tokens = np.where(is_forced, forced[rows.ids, time], tokens)
-            chosen = np.flatnonzero(running & ~is_forced)
-            totals[rows.ids[chosen]] += scores[chosen, tokens[chosen]]
-            stops = running & ~is_forced & (tokens == decoding.end)
-            ended[rows.ids[stops]] = True
-            running &= ~stops
-            history.append((rows.ids[running], tokens[running]))
-            running &= rows.limits > time + 1
+            time = len(history)
+            is_forced = time < given[rows.ids]
+            if choose is _likeliest and not decoding.eager and not is_forced.any():
+                steps = zip(*rows.greedy_steps(tokens, int(rows.limits.max()) - time))
+            else:
+                scores = rows.log_probabilities(tokens)
+                tokens = (
+                    np.where(is_forced, forced[rows.ids, time], choose(scores)) if is_forced.any() else choose(scores)
+                )
+                steps = zip([tokens], [scores[np.arange(len(tokens)), np.where(is_forced, 0, tokens)]])
+            for tokens, gains in steps:
+                chosen = running & ~is_forced
+                totals[rows.ids[chosen]] += gains[chosen]
+                stops = chosen & (tokens == decoding.end)
+                ended[rows.ids[stops]] = True
+                running &= ~stops
+                history.append((rows.ids[running], tokens[running]))
+                running &= rows.limits > len(history)
+                if not running.any():
+                    break
             kept = rows.keep(running)
             tokens, running = tokens[kept], running[kept]
-    paths: list[list[int]] = [[] for _ in range(batch)]
-    for ids, tokens in history:
-        for row, token in zip(ids.tolist(), tokens.tolist()):
-            paths[row].append(token)
+    owners, picks = map(np.concatenate, zip(*history, [np.zeros(0, np.int64)] * 2))
+    flat, ends = (
+        picks[np.argsort(owners, kind="stable")].tolist(),
+        np.bincount(owners, minlength=batch).cumsum().tolist(),
+    )
+    paths = [flat[start:stop] for start, stop in pairwise([0, *ends])]
     return list(map(Hypothesis, paths, totals.tolist(), (~ended).tolist()))
 
 
@@ -126,7 +173,7 @@ def greedy(decoding: Decoding, *, prefix: Prefix = ()) -> list[Hypothesis]:
     `prefix` is tokens that every row starts with, or a list of them for each row. They are part of the result,
     and count toward neither its score nor its length limit.
     """
-    return _one_path(decoding, lambda scores: scores.argmax(axis=1), prefix)
+    return _one_path(decoding, _likeliest, prefix)
 
 
 def sample(

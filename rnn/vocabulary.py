@@ -43,6 +43,8 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> list[str]:
         """A token for each id."""
         ids = list(ids)
-        if bad := [i for i in ids if not 0 <= i < len(self._names)]:
-            raise IndexError(f"id {bad[0]} is out of range for a vocabulary of {len(self)}")
+        if ids and not 0 <= min(ids) <= max(ids) < len(self._names):
+            raise IndexError(
+                f"id {min(ids) if min(ids) < 0 else max(ids)} is out of range for a vocabulary of {len(self)}"
+            )
         return [self._names[i] for i in ids]

@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import cycle
@@ -73,7 +74,7 @@ def _training(case, layer, weight):
         layer(x, lengths=next(orders))[0].backward(g)
         return x.grad, weight.grad
 
-    return run
+    return mg.precision("bfloat16")(run) if case.is_narrow else run
 
 
 def train(case):
@@ -114,11 +115,78 @@ def decoder(case):
 
 
 def matmul(case):
-    a, w = cases.matrices(case)
-    a, w = mg.tensor(a), mg.nn.Parameter(w, requires_grad=False) if case.name.endswith(".T") else mg.tensor(w)
-    return {"ours": (lambda: (a @ w.T,)) if case.name.endswith(".T") else lambda: (a @ w,)}
+    a, b = cases.matrices(case)
+    b = mg.nn.Parameter(b, requires_grad=False) if case.name.endswith("w.T") else mg.tensor(b)
+    return {"ours": cases.product(case, mg.tensor(a), b)}
 
 
 def function(case):
     x, apply = mg.tensor(cases.normal(*case.shape)), getattr(mg, case.name)
     return {"ours": lambda: (apply(x),)}
+
+
+def _gradients(compute, *tracked, g=None):
+    def run():
+        _as_after_an_update(tracked)
+        compute().backward(g)
+        return [x.grad for x in tracked]
+
+    return {"ours": run}
+
+
+def tape(case):
+    x = mg.tensor(cases.normal(case.shape[1]), requires_grad=True)
+    return _gradients(lambda: cases.chain(mg.tanh, x, case.shape[0]).sum(), x)
+
+
+def embedding(case):
+    count, rows, size = case.shape
+    layer, ids = mg.nn.Embedding(rows, size), mg.tensor(cases.ids(count, rows))
+    return _gradients(lambda: layer(ids), layer.weight, g=mg.tensor(cases.normal(count, size)))
+
+
+def cross_entropy(case):
+    logits, targets = mg.tensor(cases.normal(*case.shape), requires_grad=True), mg.tensor(cases.ids(*case.shape))
+    return _gradients(lambda: mg.nn.cross_entropy(logits, targets), logits)
+
+
+def projected_loss(case):
+    count, size, classes = case.shape
+    x, targets = mg.tensor(cases.normal(count, size), requires_grad=True), mg.tensor(cases.ids(count, classes))
+    layer = mg.nn.Linear(size, classes, bias=False)
+    layer.weight.assign(cases.normal(classes, size) / size)
+    return _gradients(lambda: mg.nn.linear_cross_entropy(x, layer, targets), x, layer.weight)
+
+
+def _model(case):
+    model = mg.nn.Module()
+    model.weights = list(map(mg.nn.Parameter, cases.normal(*case.shape)))
+    for p in model.weights:
+        p.grad = mg.tensor(p)
+    return model
+
+
+def optimiser(case):
+    optimizer = mg.optim.AdamW(_model(case).weights)
+    return {"ours": lambda: optimizer.step() or optimizer.parameters[:1]}
+
+
+def clipping(case):
+    weights = _model(case).weights
+    return {"ours": lambda: (mg.optim.clip_grad_norm(weights, 1.0), weights[0].grad)}
+
+
+def files(case):
+    model, folder = _model(case), tempfile.TemporaryDirectory()
+
+    def run():
+        mg.save(model.state_dict(), path := f"{folder.name}/weights")
+        model.load_state_dict(mg.load(path))
+        return model.weights[:1]
+
+    return {"ours": run}
+
+
+def batching(case):
+    batches = rnn.Batches([(word,) for word in cases.words(case.shape[0])], case.shape[1])
+    return {"ours": lambda: [sum(mg.tensor(ids).size for ids, _ in batches)]}

@@ -4,9 +4,9 @@ from bench import cases
 
 
 def matmul(case):
-    a, w = cases.matrices(case)
-    b = np.ascontiguousarray(w.T) if case.name.endswith(".T") else w
-    return {"NumPy": lambda: (a @ b,)} | ({"NumPy, w.T": lambda: (a @ w.T,)} if b is not w else {})
+    a, b = cases.matrices(case)
+    copies = {"NumPy, w copied": cases.product(case, a, np.asfortranarray(b))} if case.name.endswith("w.T") else {}
+    return {"NumPy": cases.product(case, a, b)} | copies
 
 
 def function(case):

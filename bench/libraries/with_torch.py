@@ -1,12 +1,14 @@
 """PyTorch, time-major, which is its fastest layout."""
 
 import os
+import random
+import tempfile
 from itertools import cycle
 from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 from bench import cases
 from bench.equations import CELLS, STOCK
@@ -73,6 +75,8 @@ def train(case):
 
     layer = _stock(case.name, cases.weights(case), size)
     forwards = {"PyTorch": lambda: layer(x)[0]} | ({"PyTorch, packed": packed} if case.is_ragged else {})
+    if case.is_narrow:
+        forwards["(PyTorch, bfloat16)"] = torch.autocast("cpu", torch.bfloat16)(forwards["PyTorch"])
     return {label: training(f, layer.weight_hh_l0, list(layer.parameters())) for label, f in forwards.items()}
 
 
@@ -116,9 +120,7 @@ def decoder(case):
 
 
 def matmul(case):
-    a, w = map(torch.tensor, cases.matrices(case))
-    b = w.T if case.name.endswith(".T") else w
-    return {"PyTorch": lambda: (a @ b,)}
+    return {"PyTorch": cases.product(case, *map(torch.tensor, cases.matrices(case)))}
 
 
 def function(case):
@@ -130,3 +132,81 @@ def function(case):
         return (result,)
 
     return {"PyTorch": lambda: (apply(x),)} | ({"(a plain copy)": copy} if x.is_cuda else {})
+
+
+def _gradients(compute, *tracked, g=None):
+    def run():
+        for x in tracked:
+            x.grad = None
+        compute().backward(g)
+        return [x.grad for x in tracked]
+
+    return {"PyTorch": run}
+
+
+def _leaf(values):
+    return torch.tensor(values, requires_grad=True)
+
+
+def tape(case):
+    x = _leaf(cases.normal(case.shape[1]))
+    return _gradients(lambda: cases.chain(torch.tanh, x, case.shape[0]).sum(), x)
+
+
+def embedding(case):
+    count, rows, size = case.shape
+    layer, ids = torch.nn.Embedding(rows, size), torch.tensor(cases.ids(count, rows))
+    return _gradients(lambda: layer(ids), layer.weight, g=torch.tensor(cases.normal(count, size)))
+
+
+def cross_entropy(case):
+    logits, targets = _leaf(cases.normal(*case.shape)), torch.tensor(cases.ids(*case.shape))
+    return _gradients(lambda: functional.cross_entropy(logits, targets), logits)
+
+
+def projected_loss(case):
+    count, size, classes = case.shape
+    x, w = _leaf(cases.normal(count, size)), _leaf(cases.normal(classes, size) / size)
+    targets = torch.tensor(cases.ids(count, classes))
+    return _gradients(lambda: functional.cross_entropy(functional.linear(x, w), targets), x, w)
+
+
+def _model(case):
+    model = torch.nn.ParameterList(map(torch.tensor, cases.normal(*case.shape)))
+    for p in model:
+        p.grad = p.detach().clone()
+    return model
+
+
+def optimiser(case):
+    optimizer, first = torch.optim.AdamW(model := _model(case), fused=True), model[0].detach()
+    return {"PyTorch": lambda: optimizer.step() or [first]}
+
+
+def clipping(case):
+    weights = list(_model(case))
+    return {"PyTorch": lambda: (torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True), weights[0].grad)}
+
+
+def files(case):
+    model, folder = _model(case), tempfile.TemporaryDirectory()
+
+    def run():
+        with open(path := f"{folder.name}/weights", "wb") as file:
+            torch.save(model.state_dict(), file)
+            file.flush()
+            os.fsync(file.fileno())  # as ours does
+        model.load_state_dict(torch.load(path))
+        return [model[0].detach()]
+
+    return {"PyTorch": run}
+
+
+def batching(case):
+    words, size = list(map(torch.tensor, cases.words(case.shape[0]))), case.shape[1]
+
+    def run():
+        order = sorted(random.sample(words, len(words)), key=torch.numel)
+        return [sum(pad_sequence(order[i : i + size]).numel() for i in range(0, len(order), size))]
+
+    return {"PyTorch": run}

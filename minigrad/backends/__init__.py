@@ -4,6 +4,7 @@ Buffer        pooled bytes with an `address`, which `write` and `read` copy from
 Program       instructions that run once
 LoopProgram   a step program, and how many tasks to share its rows among
 panel_width   how the matmul kernel wants a weight packed
+HAS_BFLOAT16  whether it has the kernels `narrow_matmul` and `pair`
 
 Beyond those, a CPU buffer has `view`, and the CUDA backend has `borrowed` and `interface_of` for the array interface.
 """

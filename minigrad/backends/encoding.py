@@ -35,12 +35,12 @@ BASES = SIZES + len(Arena)
 
 
 def encode_table(
-    groups: Sequence[Group], head: Sequence[int], line_head: Callable[[Instruction], Sequence[int]]
+    groups: Sequence[Group], head: Sequence[int], line_head: Callable[[Instruction, Group], Sequence[int]]
 ) -> array:
     """`head` and `line_head` give the backend's own words."""
     words = array("q", [*head, len(groups)])
     for group in groups:
-        lines = [word for line in group.instructions for word in (*line_head(line), *_encode(line))]
+        lines = [word for line in group.instructions for word in (*line_head(line, group), *_encode(line))]
         words.extend([group.stepwise, LINES + len(lines), *lines])
     return words
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -10,7 +11,7 @@ from minigrad.arrays import INT64, Region, Shape, broadcast_shapes
 from minigrad.ops.indexing import GATHER
 from minigrad.ops.shapes import Assemble, Broadcast, Reshape, Slice, Transpose
 from minigrad.subscripts import wrap_negative
-from minigrad.tensors import Axes, Tensor, TensorLike, as_axes, as_shape, beside, promote
+from minigrad.tensors import Axes, Tensor, TensorLike, apply, as_axes, as_shape, beside, promote
 
 
 def _along(shape: Shape, axis: int, span: range) -> Region:
@@ -96,16 +97,20 @@ def stack(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
 def split(x: TensorLike, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """`x` cut along an axis: into a number of equal parts, or at the given indices."""
     (x,) = promote(x)
-    axis = normalize_axis_index(axis, x.ndim)
-    size = x.shape[axis]
-    if getattr(indices_or_sections, "ndim", isinstance(indices_or_sections, Sequence)):
-        edges = [0, *indices_or_sections, size]  # type: ignore[misc]
-    else:
-        count = operator.index(indices_or_sections)  # type: ignore[arg-type]
-        if count < 1 or size % count:
-            raise ValueError(f"cannot split an axis of size {size} into {count} equal parts")
-        edges = [i * size // count for i in range(count + 1)]
-    return [Slice(_along(x.shape, axis, range(size)[start:stop]))(x) for start, stop in pairwise(edges)]
+    is_list = getattr(indices_or_sections, "ndim", isinstance(indices_or_sections, Sequence))
+    cuts = tuple(map(operator.index, indices_or_sections)) if is_list else operator.index(indices_or_sections)  # type: ignore[arg-type]
+    return [apply(op, (x,)) for op in _slices(x.shape, cuts, axis)]
+
+
+@lru_cache(maxsize=1024)
+def _slices(shape: Shape, cuts: int | tuple[int, ...], axis: int) -> list[Slice]:
+    axis = normalize_axis_index(axis, len(shape))
+    size = shape[axis]
+    if isinstance(cuts, int):
+        if cuts < 1 or size % cuts:
+            raise ValueError(f"cannot split an axis of size {size} into {cuts} equal parts")
+        cuts = tuple(i * size // cuts for i in range(1, cuts))
+    return [Slice(_along(shape, axis, range(size)[start:stop])) for start, stop in pairwise([0, *cuts, size])]
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:

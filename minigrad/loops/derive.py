@@ -7,13 +7,14 @@ from typing import NamedTuple
 from minigrad.functions.creation import zeros_like
 from minigrad.gradients import recording, with_rule
 from minigrad.loops.graph import Graph, Loop, Recall, Term, ancestors
+from minigrad.loops.products import Origins, product
 from minigrad.loops.rows import Spec
-from minigrad.loops.trace import Custom, Input, Kind, Line, Seed, Structure
+from minigrad.loops.trace import Custom, Input, Kind, Seed, Structure
 from minigrad.ops import elementwise
 from minigrad.ops.base import View
 from minigrad.ops.elementwise import Cast, Uniform
 from minigrad.ops.indexing import Gather
-from minigrad.ops.matmul import MATMUL
+from minigrad.ops.matmul import MatMul
 from minigrad.ops.shapes import Assemble, Slice
 from minigrad.tape import Node, backpropagate, mode
 from minigrad.tensors import Tensor
@@ -96,8 +97,8 @@ class Derivation:
 
     def _extend(self, values: list[Tensor], stop: int, inputs: Iterator[Tensor]) -> None:
         """Append the value of each further line, up to `stop`."""
-        lines = self._structure.lines
-        for line in lines[len(values) : stop]:
+        made: Origins = {}
+        for line in self._structure.lines[len(values) : stop]:
             if isinstance(line, Input):
                 values.append(next(inputs))
             elif isinstance(line, Seed):
@@ -106,12 +107,12 @@ class Derivation:
                 parents = [values[i].node for i in line.inputs]
                 values += with_rule([values[line.value].storage], parents, partial(self._custom_rule, line, values))
             else:
-                operands, source = [values[i] for i in line.inputs], lines[line.inputs[0]]
+                operands = [values[i] for i in line.inputs]
                 with recording(line.is_tracked and mode.recording):
-                    if line.op is MATMUL and isinstance(source, Line) and _hides_hoistable_work(source, operands):
-                        values.append(_product_by_parts([values[i] for i in source.inputs], *operands[1:]))
-                    else:
-                        values.append(line.op(*operands))
+                    is_product = isinstance(line.op, MatMul)
+                    values.append(product(line.op, made, *operands) if is_product else line.op(*operands))
+                    if line.is_tracked or not any(x.node for x in operands):
+                        made[values[-1]] = line.op, operands
 
     def _custom_rule(self, line: Custom, forward: list[Tensor], arriving: dict[int, Tensor]) -> list[Tensor]:
         """Run a hand-written rule's lines again, on the real gradient."""
@@ -123,27 +124,6 @@ class Derivation:
 
 def _like(x: Tensor, kind: Kind) -> Term:
     return Term(Spec(x.shape, x.dtype), kind=kind)
-
-
-def _uses_state(term: Term) -> bool:
-    return any(source.kind is Kind.STATE for source in ancestors([term]))
-
-
-def _hides_hoistable_work(source: Line, operands: list[Tensor]) -> bool:
-    """Whether a product is `concat([x, h]) @ w`, with a part that does not depend on the state."""
-    a, b = operands[0].storage, operands[1].storage
-    joins_columns = isinstance(source.op, Assemble) and source.op.tiled_axis() == len(a.shape) - 1
-    is_weight = len(b.shape) == 2 and not b.has_rows
-    return joins_columns and is_weight and source.is_tracked and len(set(map(_uses_state, a.inputs))) == 2
-
-
-def _product_by_parts(parts: list[Tensor], weight: Tensor, *addend: Tensor) -> Tensor:
-    rows, start = [], 0
-    for part in parts:
-        rows.append(range(start, start := start + part.shape[-1]))
-    for part, span in sorted(zip(parts, rows), key=lambda pair: _uses_state(pair[0].storage)):
-        addend = (MATMUL(part, Slice((span, range(weight.shape[1])))(weight), *addend),)
-    return addend[0]
 
 
 def _sums_over_rows(gradients: list[Term]) -> list[Term]:

@@ -44,7 +44,8 @@ class Snapshot:
         seen, waiting = {id(step)}, [("step", step)]
         reaches: list[CodeReach] = []
         for name, owner in itertools.islice(waiting, MOST_OBJECTS):
-            read, kind = _reader(type(owner)), type(owner)
+            kind: Any = type(owner)
+            read = _reader(kind)
             held: Iterable[tuple[Any, Any]] = ()
             if read is _items:  # a tuple cannot change, but what it holds can
                 held = enumerate(owner[:MOST_ITEMS])
@@ -58,7 +59,7 @@ class Snapshot:
                     reaches.append(reach)
                     held = [*held, *((key, scope.get(key)) for scope, key in reach.data)]
             for key, value in held:
-                if _is_watched(type(value)) and id(value) not in seen:
+                if _is_watched(type(value)) and id(value) not in seen:  # type: ignore[arg-type]
                     seen.add(id(value))
                     waiting.append((key if key and type(key) is str else name, value))
         self._records += [("step", names, _read, _read(names)) for names in _names_by_scope(*reaches)]
@@ -79,7 +80,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_watched(kind: type) -> bool:
+def _is_watched(kind: Any) -> bool:
     return not issubclass(kind, (*PLAIN, Array, ModuleType)) and kind.__module__ != "logging"
 
 
@@ -116,7 +117,7 @@ def _progress(owner: Any) -> dict[Any, Any]:
 def _function_data(function: FunctionType) -> dict[Any, Any]:
     if _is_trusted(function.__module__):
         return {}
-    data = {0: function.__defaults__, 1: function.__kwdefaults__, **function.__dict__}
+    data: dict[Any, Any] = {0: function.__defaults__, 1: function.__kwdefaults__, **function.__dict__}
     if function.__closure__:
         data.update(zip(function.__code__.co_freevars, map(_contents, function.__closure__)))
     return data

@@ -23,7 +23,6 @@ from minigrad.loops.program import StepProgram, saved_homes
 from minigrad.loops.rows import sized
 from minigrad.loops.schedule import Schedule, schedule
 from minigrad.loops.trace import Kind, Structure
-from minigrad.ops.base import Op
 from minigrad.ops.elementwise import ADD
 from minigrad.tape import mode
 from minigrad.tensors import Tensor
@@ -47,17 +46,22 @@ class Plan:
     def _literal(self, term: Term) -> Array:
         return eager.from_numpy(eager.to_numpy(term.literal), term.dtype, self.device)  # type: ignore[arg-type]
 
+    def evaluate(self, terms: Sequence[Term], values: dict[Term, Array]) -> None:
+        """Add terms that are computed outside the loop to `values`, in order."""
+        for term in terms:
+            values[term] = eager.evaluate(term.op, [values[x] for x in term.inputs]) if term.op else self.literal(term)
+
     def _forward(self, outputs: bool, saves: bool) -> StepProgram:
         if saves and not self.step.saves:
             return self.forward(outputs, False)
         loop = Loop(self.step.carries, self.step.outputs if outputs else (), saves=self.step.saves if saves else ())
         return StepProgram(loop, self._homes, self.device)
 
-    def _backward(self, present: tuple[int, ...]) -> tuple[Backward, StepProgram, list[tuple[Term, Op]]]:
+    def _backward(self, present: tuple[int, ...]) -> tuple[Backward, StepProgram, list[Term]]:
         backward = self.step.backward(present)
         shared = [g for x, g in zip(self.step.inputs, backward.gradients) if g and x.kind is Kind.SHARED]
         totals = set(backward.loop.totals)
-        epilogue = [(term, term.op) for term in ancestors(shared, totals) if term.op and term not in totals]
+        epilogue = [term for term in ancestors(shared, totals) if (term.op or term.literal) and term not in totals]
         return backward, StepProgram(backward.loop, self._homes, self.device), epilogue
 
     def schedule(self, lengths: np.ndarray | None, batch: int, time: int, reverse: bool) -> Schedule:
@@ -113,8 +117,7 @@ class Pass:
         self._plan, self._program, self._schedule, self._values = plan, program, order, values.copy()
         self.outputs, self._packs = [], []
         self.sums: dict[Term, Array] = {}
-        for term in program.literals:
-            self._values[term] = plan.literal(term)
+        plan.evaluate(program.prologue, self._values)
         for term, matrix, pack in program.packs:
             self._packs.append(eager.packed(self._values[term], matrix, pack))
         new = eager.zeros if order.is_ragged else eager.empty
@@ -191,7 +194,7 @@ class Run:
         """The outputs, then the final state."""
         plan, saves = self._plan, is_tracked and not self._plan.checkpoint
         program = plan.forward(True, saves)
-        loop, state = Pass(plan, program, self._schedule, self._values), [*map(self._values.get, program.befores)]
+        loop, state = Pass(plan, program, self._schedule, self._values), [self._values[x] for x in program.befores]
         for start, stop in self._segments:
             span = loop.span(start, stop)
             self._kept.append(backend(plan.device).Buffer(span.saved_bytes) if saves else state)
@@ -222,8 +225,7 @@ class Run:
             carried = loop.run(span, carried, saved.address)
 
         values |= loop.sums
-        for term, op in epilogue:
-            values[term] = eager.evaluate(op, [plan.literal(x) if x.literal else values[x] for x in term.inputs])
+        plan.evaluate(epilogue, values)
         values.update(zip(program.befores, carried))
         sequences = dict(zip(program.loop.outputs, loop.outputs))
         return [

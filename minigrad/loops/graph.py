@@ -21,7 +21,7 @@ _numbers = itertools.count()
 
 
 class Term:
-    """One value of a step: an input of some kind, or an op on older terms."""
+    """One value of a step: an input of some kind, or an op on older terms. One that is both precedes the loop."""
 
     device = "cpu"  # a graph serves any device, and a plan moves its literals
 

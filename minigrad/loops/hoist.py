@@ -10,7 +10,9 @@ from typing import NamedTuple
 from minigrad.loops.graph import Loop, Term, ancestors
 from minigrad.ops.base import Op
 from minigrad.ops.elementwise import ADD, MULTIPLY, MULTIPLY_ADD
-from minigrad.ops.matmul import MATMUL
+from minigrad.ops.matmul import MATMULS
+
+FUSED_WITH_ADDITION: dict[Op, Op] = {**{op: op for op in MATMULS.values()}, MULTIPLY: MULTIPLY_ADD}
 
 
 class Stage(IntEnum):
@@ -29,7 +31,7 @@ class Recipe(NamedTuple):
 
 def hoist(loop: Loop) -> dict[Term, Recipe]:
     """A recipe for each term that the loop needs, in an order that can be run."""
-    given = {*loop.loads, *loop.recalls}
+    given = {*loop.loads, *loop.recalls, *(term for term in ancestors(loop.results) if term.kind is not None)}
     dependent = {before for before, _ in loop.carries}
     feeding = {*ancestors([after for _, after in loop.carries], given), *dependent}
     recipes = {}
@@ -54,7 +56,7 @@ def _fold_additions(recipes: dict[Term, Recipe], uses: Counter[Term]) -> None:
             continue
         options = [
             (fused, product, other)
-            for inner, fused in ((MATMUL, MATMUL), (MULTIPLY, MULTIPLY_ADD))
+            for inner, fused in FUSED_WITH_ADDITION.items()
             for product, other in (inputs[::-1], inputs)
             if recipes[product][:2] == (stage, inner) and len(recipes[product].inputs) == 2
             if uses[product] == 1 and product.shape == term.shape

@@ -10,7 +10,7 @@ from minigrad.arrays import INT64, ROWS, Array, Layout
 from minigrad.backends import backend
 from minigrad.backends.memory import CACHE_LINE
 from minigrad.instructions import Arena, Builder, Group, Instruction, Slot
-from minigrad.loops.graph import Loop, Recall, Term
+from minigrad.loops.graph import Loop, Recall, Term, ancestors
 from minigrad.loops.hoist import Stage, count_uses, hoist
 from minigrad.loops.placement import BASES, Space, place_temporaries
 from minigrad.loops.trace import Kind
@@ -69,7 +69,8 @@ class StepProgram:
         for base, slot in enumerate([*self._read_slots, *(slot for slot, *_ in self._build.packs), *written], first):
             slot.base = base
         self.packs = [(self.reads[matrix.buffer.base - first], matrix, pack) for _, matrix, pack in self._build.packs]
-        self.befores, self.literals = [x for x, _ in loop.carries], [term for term in self.reads if term.literal]
+        self.befores = [x for x, _ in loop.carries]
+        self.prologue = [term for term in ancestors(self.reads) if term.op or term.literal]
         self.step, self.block = Space(Arena.STEP, self._lasting), Space(Arena.BLOCK)
         self.groups = [Group(stepwise, [line for _, line in run]) for stepwise, run in groupby(body, lambda x: x[0])]
         place_temporaries(self.groups, self.step, self.block)

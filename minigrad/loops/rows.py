@@ -31,12 +31,15 @@ def per_row(shape: Shape, batch: int) -> Shape | None:
 
 
 @lru_cache(maxsize=4096)
-def over_rows(op: Op, inputs: tuple[Spec, ...], batch: int) -> tuple[Op, Sequence[Spec], Spec, Shape] | None:
+def over_rows(
+    op: Op, specs: tuple[tuple[Shape, np.dtype], ...], batch: int
+) -> tuple[Op, Sequence[Spec], Spec, Shape] | None:
     """The op, its inputs and its result in terms of ROWS, and the result's real shape; or None if rows mix.
 
     An input without ROWS is a captured tensor. It is shared by all rows if the op allows that, and otherwise
     has one part for each row.
     """
+    inputs = list(map(Spec._make, specs))
     real_shape, _ = op.infer(*(Spec(sized(x.shape, batch), x.dtype) for x in inputs))
     traced = next(x.shape for x in inputs if rows_axis(x.shape) is not None)
     if (general := _generalise(op, traced, batch)) is None:

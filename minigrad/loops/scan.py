@@ -1,6 +1,7 @@
 """`scan`: checks its arguments, traces the step, and picks the step program or the plain loop."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from minigrad import tree
 from minigrad.arrays import INT64
+from minigrad.lookups import Lookup, look_up
 from minigrad.loops.execute import execute
 from minigrad.loops.plain import Step, noise_keys, plain_loop
 from minigrad.loops.trace import Replay
@@ -50,6 +52,9 @@ def scan(
     if eager or not batch or not time or (ends is not None and not ends.any()):
         return plain_loop(step, xs, state, ends, reverse)
 
+    if type(xs) is Lookup and xs.bypass():
+        key = None if key is None else (key, id(xs.table))
+        step, xs, leaves[0] = partial(_step_on_ids, step, xs.table), xs.ids, xs.ids
     device, tokens = leaves[0].device, batch * time
     if key is not None:
         specs = tree.map(_sequence_spec, xs), tree.map(_spec, state)
@@ -84,6 +89,10 @@ def scan(
         ]
     results = execute(trace.structure, leaves + captured, ends, reverse, checkpoint)
     return tree.unflatten((trace.output_tree, state), results)
+
+
+def _step_on_ids(step: Step, table: Tensor, ids: Tensor, state: tree.Tree) -> tuple[tree.Tree, tree.Tree]:
+    return step(look_up(table, ids), state)
 
 
 def _spec(x: Tensor) -> Hashable:

@@ -17,6 +17,7 @@ from minigrad.loops.effects import SideEffectError
 from minigrad.loops.plain import Step, call_step
 from minigrad.loops.rows import Spec, over_rows, sized
 from minigrad.ops.base import Op
+from minigrad.ops.indexing import GATHER, PICKS_THAT_REPEAT, Gather
 from minigrad.ops.shapes import Reshape, Transpose
 from minigrad.random import StepNoise
 from minigrad.tape import Setting, mode
@@ -138,8 +139,14 @@ class Tracer:
                 self._computed[key] = record(op, eager.evaluate(op, values), values, inputs)
                 self.invariants[self._computed[key]] = op, inputs, mode.recording
             return self._computed[key]
-        specs = tuple([x.spec if type(x) is Symbol else Spec(x.shape, x.dtype) for x in values])
+        specs = tuple([x.spec if type(x) is Symbol else (x.shape, x.dtype) for x in values])
         general, readings, spec, shape = over_rows(op, specs, self.batch) or self.refuse("mixes rows of the batch")
+        if (
+            general is GATHER
+            and len(readings[0].shape) == 2
+            and PICKS_THAT_REPEAT * readings[0].shape[0] <= self.tokens
+        ):
+            general = Gather(repeats=True)
         self.lines.append(Line(general, tuple(map(self._line_of, inputs, readings)), mode.recording))
         return Tensor(Symbol(self.identity, len(self.lines) - 1, spec, shape))
 
@@ -188,7 +195,7 @@ class Tracer:
     def _line_of(self, x: Tensor, spec: Spec) -> int:
         if type(x.storage) is Symbol:
             return x.storage.line if x.storage.tracer is self.identity else x.storage.layout
-        if (_identity(x), spec) not in self._known:
+        if (key := (_identity(x), spec)) not in self._known:
             op, inputs, is_tracked = self.invariants.get(x, (None, (), False))
             if isinstance(op, Transpose) and op.swaps_last and max(spec.shape[-2:]) < ROWS:
                 # Capturing `w` rather than `w.T` lets the program read it, and write its gradient, as it lies.
@@ -197,8 +204,8 @@ class Tracer:
             else:
                 self.captured.append(x)
                 self.lines.append(Input(Kind.SHARED if rows_axis(spec.shape) is None else Kind.PER_ROW, spec))
-            self._known[_identity(x), spec] = len(self.lines) - 1
-        return self._known[_identity(x), spec]
+            self._known[key] = len(self.lines) - 1
+        return self._known[key]
 
     def _result(self, y: Tensor) -> int:
         spec = Spec((ROWS, *y.shape[1:]), y.dtype)

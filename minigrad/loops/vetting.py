@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ class SlowLoopWarning(UserWarning):
 
 def code_of(step: Step) -> object:
     """What a step has in common with every other that is made from the same source."""
+    if type(step) is partial:
+        return tuple(map(code_of, (step.func, *step.args)))
     return getattr(step, "__code__", type(step))
 
 

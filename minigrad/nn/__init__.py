@@ -2,7 +2,7 @@
 
 from minigrad.nn import init
 from minigrad.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential, check_sizes, linear
-from minigrad.nn.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
+from minigrad.nn.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, linear_cross_entropy, mse_loss
 from minigrad.nn.module import Module, Parameter, inference
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "init",
     "l1_loss",
     "linear",
+    "linear_cross_entropy",
     "mse_loss",
 ]

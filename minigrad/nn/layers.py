@@ -9,11 +9,11 @@ import numpy as np
 
 from minigrad.arrays import FLOAT32, INT64
 from minigrad.functions.elementwise import where
+from minigrad.lookups import Lookup, look_up
 from minigrad.nn import init
 from minigrad.nn.module import Module, Parameter
 from minigrad.ops.elementwise import DROPOUT
-from minigrad.ops.indexing import GATHER
-from minigrad.ops.matmul import MATMUL
+from minigrad.ops.matmul import MATMULS
 from minigrad.ops.reductions import INVERSE_DEVIATION, STANDARDIZE
 from minigrad.random import uniform
 from minigrad.tape import mode
@@ -42,7 +42,8 @@ def linear(x: TensorLike, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, weight, *addend = promote(x, weight) if bias is None else promote(x, weight, bias)
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"expected {weight.shape[-1]} input features, but the input has shape {x.shape}")
-    return MATMUL(x, weight.T, *addend) if x.ndim > 1 else MATMUL(x[None], weight.T, *addend)[0]
+    product = MATMULS[mode.precision]
+    return product(x, weight.T, *addend) if x.ndim > 1 else product(x[None], weight.T, *addend)[0]
 
 
 class Linear(Module):
@@ -74,11 +75,11 @@ class Embedding(Module):
 
     def forward(self, ids: TensorLike) -> Tensor:
         ids = as_ids(ids, self.weight)
-        column = ids.reshape(ids.size, 1)
-        rows = GATHER(self.weight, column)
         if self.padding_idx is not None and mode.recording:
-            rows = where(column == self.padding_idx, rows.detach(), rows)
-        return rows.reshape(*ids.shape, self.embedding_dim)
+            rows = look_up(self.weight, ids)
+            return where(ids.reshape(*ids.shape, 1) == self.padding_idx, rows.detach(), rows)
+        is_sequence = ids.ndim == 2 and mode.tracer is None and isinstance(self.weight, Parameter)
+        return (Lookup if is_sequence else look_up)(self.weight, ids)
 
 
 class LayerNorm(Module):

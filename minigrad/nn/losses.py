@@ -2,14 +2,23 @@
 "mean" (over what counts; 0 if nothing does), "sum" or "none". Masked values have no effect, even NaN."""
 
 from collections.abc import Callable
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
 
 from minigrad.arrays import BOOL, FLOAT32, broadcast_shapes
 from minigrad.functions.creation import full
 from minigrad.functions.elementwise import maximum, softplus, where
-from minigrad.functions.shapes import broadcast_to
-from minigrad.nn.layers import as_ids
+from minigrad.functions.shapes import broadcast_to, concat, split
+from minigrad.gradients import custom_gradient, value_and_grad
+from minigrad.nn.layers import Linear, as_ids, linear
 from minigrad.ops.reductions import CROSS_ENTROPY
+from minigrad.tape import mode
 from minigrad.tensors import Tensor, TensorLike, beside, promote
+
+MANY_CLASSES, LOGITS_AT_ONCE, ROWS_THAT_REPAY_A_CHUNK = 1000, 1 << 22, 512
 
 
 def _spread(mask: TensorLike, over: Tensor) -> Tensor:
@@ -30,6 +39,13 @@ def _reduce(losses: Tensor, keep: Tensor | None, reduction: str) -> Tensor:
     raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 
 
+def _counted(targets: Tensor, ignore_index: int | None, mask: TensorLike | None) -> Tensor | None:
+    keep = None if mask is None else _spread(mask, targets)
+    if ignore_index is None:
+        return keep
+    return targets != ignore_index if keep is None else keep & (targets != ignore_index)
+
+
 def cross_entropy(
     logits: TensorLike,
     targets: TensorLike,
@@ -46,15 +62,62 @@ def cross_entropy(
         raise ValueError(f"logits {logits.shape} need targets of shape {logits.shape[:-1]}, not {targets.shape}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
-    keep = None if mask is None else _spread(mask, targets)
-    if ignore_index is not None:
-        keep = targets != ignore_index if keep is None else keep & (targets != ignore_index)
-    column = (*targets.shape, 1)
+    keep, column = _counted(targets, ignore_index, mask), (*targets.shape, 1)
     counted = full((1,), True, BOOL, logits.device) if keep is None else keep.reshape(column)
     losses = CROSS_ENTROPY(
         logits, targets.reshape(column), counted, full((1,), label_smoothing, logits.dtype, logits.device)
     )
     return _reduce(losses.reshape(targets.shape), keep, reduction)
+
+
+def linear_cross_entropy(
+    x: TensorLike,
+    layer: Linear,
+    targets: TensorLike,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    *,
+    mask: TensorLike | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`cross_entropy(layer(x), targets, ...)` for `x` (..., in_features). With many classes, the mean or the sum is
+    computed for a chunk of rows at a time, and only for those that count, so the logits never exist all at once."""
+    x, *weights = promote(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
+    targets, classes = as_ids(targets, x), len(layer.weight)
+    if classes < MANY_CLASSES or reduction == "none" or targets.shape != x.shape[:-1] or mode.tracer is not None:
+        return cross_entropy(layer(x), targets, ignore_index, label_smoothing, mask=mask, reduction=reduction)
+    x, targets, keep = (
+        x.reshape(targets.size, x.shape[-1]),
+        targets.reshape(targets.size),
+        _counted(targets, ignore_index, mask),
+    )
+    if keep is not None:
+        counted = np.flatnonzero(keep)
+        x, targets = x[counted], targets[counted]
+
+    def total(targets: Tensor, x: Tensor, *weights: Tensor) -> Tensor:
+        return cross_entropy(linear(x, *weights), targets, None, label_smoothing, reduction="sum")
+
+    chunks = -(-len(x) // max(LOGITS_AT_ONCE // classes, ROWS_THAT_REPAY_A_CHUNK))
+    edges = [i * len(x) // chunks for i in range(1, chunks)]
+    if not mode.recording or not edges:
+        loss = reduce(add, [total(*chunk, *weights) for chunk in zip(split(targets, edges), split(x, edges))])
+    else:
+        loss = _sum_by_chunks(x, *weights, parts=[partial(total, own) for own in split(targets, edges)], edges=edges)
+    return loss / max(len(x), 1) if reduction == "mean" else _reduce(loss, None, reduction)
+
+
+@custom_gradient
+def _sum_by_chunks(x: Tensor, *weights: Tensor, parts: list[Callable[..., Tensor]], edges: list[int]) -> Any:
+    """Takes each chunk's gradients at once, so that its logits can be dropped."""
+    sums: list[Tensor] = []
+    by_row = []
+    for part, rows in zip(parts, split(x, edges)):
+        value, (own, *shared) = value_and_grad(part, range(1 + len(weights)))(rows, *weights)
+        sums = list(map(add, sums, (value, *shared))) or [value, *shared]
+        by_row.append(own)
+    loss, *shared = sums
+    return loss, lambda g: [g * gradient for gradient in (concat(by_row), *shared)]
 
 
 def _pairwise(

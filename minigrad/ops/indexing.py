@@ -20,8 +20,12 @@ def _first_rows(table: Array) -> tuple[Array, tuple[int, int]]:
     return first, (table.shape[-2], table.strides[-2] * table.dtype.itemsize)
 
 
+@dataclass(frozen=True, eq=False)
 class Gather(Op):
     """Tables (..., count, width) and ids (..., n, 1) -> rows (..., n, width). Leading axes broadcast."""
+
+    repeats: bool = False
+    """Whether a loop picks each row many times, so that it is cheaper to multiply the table than the picks."""
 
     def __repr__(self) -> str:
         return "gather"
@@ -56,3 +60,5 @@ class ScatterAdd(Summation):
 
 
 GATHER = Gather()
+PICKS_THAT_REPEAT = 2
+"""How many times as many picks as rows there must be, for a table's product to pay."""

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from minigrad.arrays import ROWS, Array, Axis, Layout, broadcast_shapes, merge_axes, swap_last
+from minigrad.arrays import FLOAT32, ROWS, Array, Axis, Layout, broadcast_shapes, merge_axes, swap_last
 from minigrad.backends import backend
-from minigrad.instructions import Builder
+from minigrad.instructions import PRODUCTS, Builder
 from minigrad.ops.base import Inferred, Summation, Typed
 from minigrad.ops.shapes import Reshape, swapped
 
 if TYPE_CHECKING:
     from minigrad.tensors import Tensor
 
-ROWS_WORTH_PACKING = 48
+ROWS_WORTH_PACKING, ROWS_WORTH_NARROWING = 48, 16
 
 
+@dataclass(frozen=True, eq=False)
 class MatMul(Summation):
     """a (..., m, k) @ b (..., k, n), plus a third input if there is one."""
+
+    is_narrow: bool
+    """Whether `a` and `b` may be rounded to bfloat16, here and in the gradients."""
 
     def __repr__(self) -> str:
         return "matmul"
@@ -44,28 +49,31 @@ class MatMul(Summation):
             return
         if _is_better_transposed(out, a):
             out, b, a, *addend = (x.transposed(swap_last(len(x.shape))) for x in (out, a, b, *addend))
-        rows, _ = _row_axes(out, a, b, addend)[-1]
+        rows, (_, a_row, *_) = _row_axes(out, a, b, addend)[-1]
         if a.strides[-1] == b.strides[-2] == 1 and (b.shape[-1] == 1 or (rows == 1 and b.strides[-1] != 1)):
             _dot_products(build, out, a, b, addend)
             return
         if addend and out.shape[-1] > 1 and addend[0].strides[-1] != 1:
             build.copy(out, addend[0])
             addend = [out]
-        b = _in_panels(build, b, rows)
+        can_narrow = self.is_narrow and backend(build.device).HAS_BFLOAT16 and a.dtype == FLOAT32 and len(b.shape) == 2
+        is_narrow = can_narrow and rows >= ROWS_WORTH_NARROWING and 1 in (a_row, a.strides[-1])
+        b, is_packed = _in_panels(build, b, rows, is_narrow)
         columns = (b.shape[-1], (1, 0, b.strides[-1], *[1] * len(addend)))
         depth = (a.shape[-1], (0, a.strides[-1], b.strides[-2], *[0] * len(addend)))
-        build.emit("matmul", [*_row_axes(out, a, b, addend), columns, depth], [out, a, b, *addend], keep=3)
+        kernel, loops = PRODUCTS[is_narrow], [*_row_axes(out, a, b, addend), columns, depth]
+        build.emit(kernel, loops, [out, a, b, *addend], keep=3, params=(is_packed, 0))
 
     def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         a, b = inputs[:2]
         if index == 0:
-            return MATMUL(g, swapped(b))
+            return self(g, swapped(b))
         if index == 2:
             return g
         if len(b.shape) == 2 and len(a.shape) > 2:
             a, g = (Reshape((math.prod(x.shape[:-1]), x.shape[-1]))(x) for x in (a, g))
         # A weight used as `w.T` gets its gradient in the layout of `w`.
-        return swapped(MATMUL(swapped(g), a)) if b.storage.is_transposed else MATMUL(swapped(a), g)
+        return swapped(self(swapped(g), a)) if b.storage.is_transposed else self(swapped(a), g)
 
 
 def _is_better_transposed(out: Array, a: Array) -> bool:
@@ -92,14 +100,16 @@ def _dot_products(build: Builder, out: Array, a: Array, b: Array, addend: list[A
     build.rows("dot", out, a, b, *addend)
 
 
-def _in_panels(build: Builder, b: Array, rows: int) -> Array:
-    """`b` in a layout that the kernel can read: packed if that pays, and otherwise row-major."""
+def _in_panels(build: Builder, b: Array, rows: int, is_narrow: bool) -> tuple[Array, bool]:
+    """`b` in a layout that the kernel can read, and whether that is packed. If packing does not pay it is row-major."""
     depth, columns = b.shape[-2:]
     width = backend(build.device).panel_width(b.dtype, columns)
     pays = (b.strides[-1] != 1 and columns > 1) or (rows >= ROWS_WORTH_PACKING and columns > width)
-    if pays and len(b.shape) == 2 and b.buffer.is_constant:
-        return Array(build.packed(b, pack), Layout(b.shape, (width, depth), b.dtype))
-    return build.unit_stride(b)
+    if not (pays and len(b.shape) == 2 and b.buffer.is_constant):
+        return build.unit_stride(b), False
+    if is_narrow:
+        return Array(build.packed(b, _pack_in_pairs), Layout(b.shape, (width // 2, -(-depth // 2)), b.dtype)), True
+    return Array(build.packed(b, pack), Layout(b.shape, (width, depth), b.dtype)), True
 
 
 def pack(build: Builder, b: Array) -> Array:
@@ -115,4 +125,21 @@ def pack(build: Builder, b: Array) -> Array:
     return panels
 
 
-MATMUL = MatMul()
+def _pack_in_pairs(build: Builder, b: Array) -> Array:
+    """Like `pack`, with each two steps of depth rounded to bfloat16 and held in one element."""
+    depth, columns = b.shape
+    order = (1, 0) if b.is_transposed else (0, 1)
+    if depth % 2:
+        even = build.new((depth + 1, columns), b.dtype, order)
+        build.map("zero", [even.sliced((range(depth, depth + 1), range(columns)))])
+        build.copy(even.sliced((range(depth), range(columns))), b)
+        b = even
+    wide = pack(build, b)
+    panels, depth, width = wide.shape
+    pairs = build.new((panels, depth // 2, width), b.dtype)
+    build.map("pair", [pairs], [wide.sliced((range(panels), range(i, depth, 2), range(width))) for i in range(2)])
+    return pairs
+
+
+MATMULS = {"float32": MatMul(False), "bfloat16": MatMul(True)}
+"""By `precision`."""

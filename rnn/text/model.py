@@ -28,7 +28,7 @@ ATTENTIONS: dict[str, Callable[[int], attention.Attention | None]] = {
     "none": lambda size: None,
 }
 LARGEST = {"embedding_size": 8192, "hidden_size": 8192, "layers": 32, "feature_size": 8192}
-BATCH_ROWS, BATCH_TOKENS, MAX_BEAM = 512, 16384, 1000
+BATCH_ROWS, BATCH_TOKENS, MAX_BEAM = 1024, 32768, 1000
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class TextModel:
         if not 1 <= nbest <= beam <= MAX_BEAM:
             raise ValueError(f"need 1 <= nbest <= beam <= {MAX_BEAM}, but nbest is {nbest} and beam is {beam}")
         encoded = [self.source.encode(checked_text(text, f"text {i + 1}")) for i, text in enumerate(texts)]
-        results = [[Prediction("", 0.0, False)] for _ in encoded]
+        results = [[] if ids else [Prediction("", 0.0, False)] for ids in encoded]
         order = sorted((i for i, ids in enumerate(encoded) if ids), key=lambda i: len(encoded[i]))
         sizes = np.array([len(encoded[i]) for i in order])
         for start, stop in pairwise(batch_edges(sizes, math.ceil(BATCH_ROWS / beam), BATCH_TOKENS // beam)):

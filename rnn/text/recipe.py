@@ -28,6 +28,7 @@ class Settings:
     weight_decay: float = 0.1
     label_smoothing: float = 0.1
     teacher_forcing: float = 1.0
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         mg.nn.check_sizes(epochs=self.epochs, batch_size=self.batch_size)
@@ -86,7 +87,7 @@ def train(
         f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate",
         file=sys.stderr,
     )
-    fit(
+    mg.precision(settings.precision)(fit)(
         model.network,
         Batches(examples, settings.batch_size, max_tokens=MAX_BATCH_TOKENS),
         epochs=settings.epochs,

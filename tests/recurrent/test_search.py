@@ -123,3 +123,20 @@ def test_bad_settings_and_nan_are_refused():
             call()
     with pytest.raises(FloatingPointError, match="NaN"):
         rnn.greedy(markov(np.array([[[0, np.nan]]]), start=0))
+
+
+@pytest.mark.parametrize("input_feeding", [False, True])
+def test_many_steps_to_a_call_and_a_shared_memory_change_nothing(input_feeding):
+    decoder = rnn.Decoder(
+        mg.nn.Embedding(7, 3),
+        rnn.GRU(3 + 4 * input_feeding, 4),
+        rnn.AdditiveAttention(4, 4),
+        input_feeding=input_feeding,
+    )
+    model = rnn.Seq2Seq(rnn.Encoder(mg.nn.Embedding(7, 3), rnn.GRU(3, 4)), decoder).astype(mg.float64)
+    for p in model.parameters():
+        mg.nn.init.normal(p)
+    fast = model.decoding(np.arange(200).reshape(40, 5) ** 2 % 13 % 7, np.arange(40) % 6, max_length=np.arange(40))
+    plain = fast._replace(eager=True, shares_context=False)
+    for search in rnn.greedy, lambda d: rnn.greedy(d, prefix=[4, 5]), lambda d: [b[0] for b in rnn.beam_search(d, 3)]:
+        assert [(h.tokens, pytest.approx(h.score), h.cut_off) for h in search(plain)] == list(map(tuple, search(fast)))

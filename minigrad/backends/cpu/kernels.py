@@ -1,19 +1,21 @@
-"""The machine code of each kernel, and the two copies that only a CPU needs."""
+"""The machine code of each kernel, and the copies that only a CPU needs."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numba import types
 
 from minigrad.arrays import INT64
+from minigrad.backends.cpu.bfloat16 import paired
 from minigrad.backends.cpu.compiling import native
 from minigrad.backends.cpu.machine import I64, emitted
 from minigrad.backends.cpu.matmul import matmul_kernel
 from minigrad.backends.cpu.rowwise import Loops, Position, Row, repeat
 from minigrad.backends.cpu.simd import VECTOR_BYTES, Lanes
-from minigrad.backends.row_kernels import ROW_KERNELS
+from minigrad.backends.row_kernels import ROW_KERNELS, elementwise
+from minigrad.instructions import PRODUCTS
 
 
 def strided_copy(loops: Loops, out: Row, x: Row) -> None:
@@ -44,14 +46,19 @@ def transpose(loops: Loops, out: Row, x: Row) -> None:
                 out.moved(b.add(i, I64(k)), out.strides[2])[target] = vector
 
 
-KERNELS: dict[str, Callable[..., None]] = {**ROW_KERNELS, "strided_copy": strided_copy, "transpose": transpose}
+KERNELS: dict[str, Callable[..., None]] = {
+    **ROW_KERNELS,
+    "strided_copy": strided_copy,
+    "transpose": transpose,
+    "pair": partial(elementwise, paired),
+}
 
 
 @cache
 def kernel_address(name: str, dtypes: tuple[np.dtype, ...]) -> int:
     """The machine code of a kernel for operands of these dtypes."""
-    if name == "matmul":
-        return matmul_kernel(dtypes[0])
+    if name in PRODUCTS:
+        return matmul_kernel(dtypes[0], name == "narrow_matmul")
     sizes = [dtype.itemsize for dtype in dtypes if dtype.kind == "f"] or [INT64.itemsize]
     lanes = 1 if name == "strided_copy" else VECTOR_BYTES // max(sizes)
 

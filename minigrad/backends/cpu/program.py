@@ -16,7 +16,7 @@ from minigrad.backends.cpu.matmul import TILE_ROWS, panel_width
 from minigrad.backends.cpu.threads import pool
 from minigrad.backends.encoding import BASES, TASKS, WORD, Task, encode_jobs, encode_table, raise_reported
 from minigrad.backends.row_kernels import CHECKS_INDICES
-from minigrad.instructions import LOOPS, Group, Instruction, recurrent_weight_bytes
+from minigrad.instructions import LOOPS, PRODUCTS, Group, Instruction, recurrent_weight_bytes
 
 # Below this much work, handing a share to another thread costs more than it saves.
 PRODUCTS_PER_THREAD = 1 << 16
@@ -31,18 +31,19 @@ def _launcher() -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(native(runner.launch))
 
 
-def _split(instruction: Instruction) -> tuple[int, int, int]:
+def _split(instruction: Instruction, stepwise: bool = False) -> tuple[int, int, int]:
     """The loop to share among threads, the multiple in which to cut it, and the least work for a thread."""
     dims, parallel = instruction.dims, instruction.parallel
     if not parallel:
         return 0, 1, NEVER
-    if instruction.kernel == "matmul":
+    if instruction.kernel in PRODUCTS:
         batch, rows, columns, _ = dims
         panel = panel_width(instruction.operands[0].dtype)
         # A loop has few rows. Cutting columns keeps each thread's share of the weights in its own cache.
         by_columns = columns > panel and (rows >= ROWS or rows < columns)
         axis, grain = (0, 1) if batch >= 8 else (2, panel) if by_columns else (1, TILE_ROWS)
-        return axis, grain, PRODUCTS_PER_THREAD if rows >= ROWS or rows < 16 else 8 * PRODUCTS_PER_THREAD
+        # With many rows, most of the cost of sharing is moving them between the cores' caches.
+        return axis, grain, PRODUCTS_PER_THREAD * (1 if stepwise or rows < 16 else 16)
     axis = next((axis for axis in parallel if dims[axis] >= 16), max(parallel, key=dims.__getitem__))
     in_vectors = axis == LOOPS - 1 or (instruction.kernel == "transpose" and axis == LOOPS - 2)
     return axis, 64 if in_vectors else 1, ELEMENTS_PER_THREAD
@@ -50,7 +51,9 @@ def _split(instruction: Instruction) -> tuple[int, int, int]:
 
 def _table(groups: Sequence[Group], run_task: int) -> array:
     functions = native(runner.run_group), native(runner.run_part), run_task
-    return encode_table(groups, functions, lambda line: (kernel_address(*line.signature), *_split(line)))
+    return encode_table(
+        groups, functions, lambda line, group: (kernel_address(*line.signature), *_split(line, group.stepwise))
+    )
 
 
 def _check(report: array) -> None:
@@ -85,7 +88,7 @@ class LoopProgram:
     def __init__(self, groups: Sequence[Group], backward: bool) -> None:
         self._table, self._backward = _table(groups, native(runner.run_task)), backward
         lines = [line for group in groups[1:-1] for line in group.instructions]
-        self._work = sum(math.prod(line.dims) // ROWS * (1 if line.kernel == "matmul" else 16) for line in lines)
+        self._work = sum(math.prod(line.dims) // ROWS * (1 if line.kernel in PRODUCTS else 16) for line in lines)
         self._has_large_weights = recurrent_weight_bytes(groups) > CACHED_WEIGHT_BYTES
 
     def task_count(self, batch: int, time: int) -> int:

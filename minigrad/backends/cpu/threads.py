@@ -11,6 +11,7 @@ import os
 import threading
 
 from minigrad.backends.cpu.compiling import helper, native
+from minigrad.backends.cpu.cores import usable_cores
 from minigrad.backends.cpu.machine import (
     acquire,
     atomic_load,
@@ -91,8 +92,7 @@ class Pool:
     """The board and its workers, which start when a program first has work for them."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.threads = min(cores or 1, MAX_THREADS)
+        self.threads = min(usable_cores(), MAX_THREADS)
         self.reset()
 
     def reset(self) -> None:

@@ -52,7 +52,7 @@ class _Table:
     """A table, on the host and on the device."""
 
     def __init__(self, groups: Sequence[Group], number: Callable[[Instruction], int]) -> None:
-        self._words = encode_table(groups, (0, 0, 0), lambda line: (number(line), 0, 0, 0))
+        self._words = encode_table(groups, (0, 0, 0), lambda line, _: (number(line), 0, 0, 0))
         self.on_host, self.on_device = self._words.buffer_info()[0], upload(self._words)
         self.checks = any(line.kernel in CHECKS_INDICES for group in groups for line in group.instructions)
         self._lines: dict[int, list[tuple[Instruction, int]]] = {}
