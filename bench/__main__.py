@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench import cases, ceiling, costs, main_job, scaling, targets
 from bench.timing import Timer, alone
+from minigrad.backends.cpu import HAS_BFLOAT16
 
 
 def _row(*cells):
@@ -86,6 +87,8 @@ def main():
     options = parser.parse_args()
     is_cpu = options.device == "cpu"
     groups = cases.groups(options.shapes) if is_cpu else cases.gpu_groups(options.tiny)
+    if not HAS_BFLOAT16:
+        groups.pop("bfloat16", None)
     if options.quick:
         groups = {name: few for name, group in groups.items() if (few := list(filter(cases.quick, group)))}
     known = [*groups, *(others if is_cpu and not options.quick else ())]

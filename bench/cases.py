@@ -1,5 +1,6 @@
 """What is timed, and the data for it. A sequence's shape is length x batch x hidden, with input size = hidden."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -169,6 +170,11 @@ def chain(tanh, x, count):
     for _ in range(count // 3):
         y = tanh(y * x + x)
     return y
+
+
+def falling_limits():
+    """Norms to clip to, such that every call has to scale the gradients."""
+    return (0.9999**call for call in itertools.count())
 
 
 def ids(count, limit):

@@ -2,11 +2,13 @@
 
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import minigrad as mg
@@ -106,5 +108,19 @@ def memory():
     return results | {name: alone(_checkpointed)}
 
 
+def interruption():
+    """The longest that Python's signal handlers, Ctrl-C's among them, had to wait during long training passes."""
+    layer, handled = rnn.LSTM(256, 256), []
+    layer(mg.rand((64, 2, 256)))[0].sum().backward()
+    inputs = [mg.rand(shape) for shape in ((64, 2000, 256), (1, 20_000, 256))]
+    signal.signal(signal.SIGALRM, lambda *_: handled.append(time.perf_counter()))
+    signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+    for x in inputs:
+        layer(x)[0].sum().backward()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return {"longest wait for Ctrl-C (s)": {"ours": max(b - a for a, b in pairwise(handled))}}
+
+
 def one_off():
-    return start_up() | alone(first_calls)
+    alone(first_calls)  # fills the disk cache of kernels
+    return start_up() | alone(first_calls) | alone(interruption)

@@ -12,6 +12,7 @@ from collections import defaultdict
 
 import rnn
 from bench.timing import new_process
+from minigrad.backends.cpu import HAS_BFLOAT16
 from rnn.text.pairs import references
 
 EPOCHS, BATCH, PEAK_RATE, SMOOTHING, BEAM = 6, 128, 4e-3, 0.05, 5
@@ -95,7 +96,7 @@ def _with_defaults(data, *options):
 def run(data, seeds):
     """The default's time is the whole command, with start-up, validation and saving: a mean over seeds."""
     results = {f"{label}, same model": own for label, own in same_model(data).items()}
-    for precision in "float32", "bfloat16":
+    for precision in ("float32", "bfloat16")[: 1 + HAS_BFLOAT16]:
         runs = [_with_defaults(data, "--seed", str(seed), "--precision", precision) for seed in range(seeds)]
         results[f"ours, defaults, {precision}"] = {key: statistics.mean(own[key] for own in runs) for key in runs[0]}
     return results

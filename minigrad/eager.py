@@ -14,6 +14,8 @@ from minigrad.instructions import Builder, Slot
 from minigrad.ops.base import Op, View
 
 MOST_DENSELY_FILLED = 4096
+MOST_ELEMENTS = 1 << 38
+"""Below `ROWS`, and far from where an address would overflow."""
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Array:
@@ -82,6 +84,9 @@ class Plan:
             op.lower(build, out, *inputs)
         else:
             out = op(build, *inputs)
+        for x in out, *inputs:
+            if math.prod(filter(None, x.shape)) > MOST_ELEMENTS:
+                raise ValueError(f"shape {x.shape} is too large: a tensor may have {MOST_ELEMENTS:,} elements")
         self.packs = [(matrix, pack) for _, matrix, pack in build.packs]
         used = [out.buffer, *(x.buffer for line in build.instructions for x in line.operands)]
         added = [slot for slot in dict.fromkeys([*(slot for slot, *_ in build.packs), *used]) if slot.base < 0]

@@ -172,8 +172,8 @@ def optimiser(case):
 
 
 def clipping(case):
-    weights = _model(case).weights
-    return {"ours": lambda: (mg.optim.clip_grad_norm(weights, 1.0), weights[0].grad)}
+    weights, limits = _model(case).weights, cases.falling_limits()
+    return {"ours": lambda: (mg.optim.clip_grad_norm(weights, next(limits)), weights[0].grad)}
 
 
 def files(case):

@@ -184,8 +184,8 @@ def optimiser(case):
 
 
 def clipping(case):
-    weights = list(_model(case))
-    return {"PyTorch": lambda: (torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True), weights[0].grad)}
+    weights, limits = list(_model(case)), cases.falling_limits()
+    return {"PyTorch": lambda: (torch.nn.utils.clip_grad_norm_(weights, next(limits), foreach=True), weights[0].grad)}
 
 
 def files(case):

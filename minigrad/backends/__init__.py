@@ -2,7 +2,7 @@
 
 Buffer        pooled bytes with an `address`, which `write` and `read` copy from and to NumPy
 Program       instructions that run once
-LoopProgram   a step program, and how many tasks to share its rows among
+LoopProgram   a step program, how many tasks to share its rows among, and how many steps to run in one call
 panel_width   how the matmul kernel wants a weight packed
 HAS_BFLOAT16  whether it has the kernels `narrow_matmul` and `pair`
 

@@ -1,7 +1,7 @@
 """Every elementwise kernel, written once for all dtypes and backends.
 
 A formula uses operators and a few methods of the backend's values: `exp`, `expm1`, `log`, `sqrt`, `sin`,
-`cos`, `clamp` and `select`. Results are cast to the dtype of the output.
+`cos`, `clamp` and `select`. Results are cast to the dtype of the output. Keyword-only parameters are single numbers.
 """
 
 from collections.abc import Callable
@@ -30,12 +30,12 @@ def softplus(x: Value) -> Value:
     return maximum(x, 0) + (rounded.log() + (small - (rounded - 1)) / rounded)
 
 
-def sgd(p: Value, g: Value, lr: Value, decay: Value) -> Value:
+def sgd(p: Value, g: Value, *, lr: Value, decay: Value) -> Value:
     return p - lr * (g + decay * p)
 
 
 def sgd_momentum(
-    p: Value, g: Value, velocity: Value, lr: Value, decay: Value, momentum: Value, gain: Value, ahead: Value
+    p: Value, g: Value, velocity: Value, *, lr: Value, decay: Value, momentum: Value, gain: Value, ahead: Value
 ) -> tuple[Value, Value]:
     g = g + decay * p
     velocity = momentum * velocity + gain * g
@@ -47,6 +47,7 @@ def adam(
     g: Value,
     mean: Value,
     square: Value,
+    *,
     step: Value,
     decay: Value,
     shrink: Value,
@@ -66,6 +67,7 @@ def rmsprop(
     g: Value,
     square: Value,
     velocity: Value,
+    *,
     lr: Value,
     decay: Value,
     rate: Value,

@@ -30,11 +30,14 @@ def _sum(loops: Loops, dtype: np.dtype, value: Callable[[Position], Value]) -> V
 
 
 def elementwise(formula: Callable[..., Any], loops: Loops, *rows: Row) -> None:
-    outputs = len(rows) - len(inspect.signature(formula).parameters)
-    inputs = [row.broadcasting() for row in rows[outputs:]]
+    parameters = inspect.signature(formula).parameters.values()
+    outputs = len(rows) - len(parameters)
+    given = list(zip(parameters, rows[outputs:]))
+    inputs = [row.broadcasting() for parameter, row in given if parameter.kind is not parameter.KEYWORD_ONLY]
+    settings = {parameter.name: row.scalar for parameter, row in given[len(inputs) :]}
 
     def compute(at: Position) -> None:
-        results = formula(*(row[at] for row in inputs))
+        results = formula(*(row[at] for row in inputs), **settings)
         for out, result in zip(rows, results if outputs > 1 else [results]):
             out[at] = result
 

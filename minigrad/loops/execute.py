@@ -186,8 +186,6 @@ class Run:
     def __init__(self, plan: Plan, order: Schedule, inputs: Sequence[Tensor]) -> None:
         self._plan, self._schedule = plan, order
         self._values = {term: eager.contiguous(x.storage) for term, x in zip(plan.step.inputs, inputs)}
-        edges = range(0, order.steps, math.isqrt(order.steps) + 1) if plan.checkpoint else [0]
-        self._segments = list(pairwise([*edges, order.steps]))
         self._kept: list[Any] = []
 
     def forward(self, is_tracked: bool) -> list[Array]:
@@ -195,6 +193,9 @@ class Run:
         plan, saves = self._plan, is_tracked and not self._plan.checkpoint
         program = plan.forward(True, saves)
         loop, state = Pass(plan, program, self._schedule, self._values), [self._values[x] for x in program.befores]
+        steps, most = self._schedule.steps, program.native.most_steps(self._schedule.shares[0].rows)
+        most = math.isqrt(steps) + 1 if plan.checkpoint else most
+        self._segments = [(0, steps)] if steps <= most else list(pairwise([*range(0, steps, most), steps]))
         for start, stop in self._segments:
             span = loop.span(start, stop)
             self._kept.append(backend(plan.device).Buffer(span.saved_bytes) if saves else state)

@@ -57,6 +57,7 @@ def scan(
         step, xs, leaves[0] = partial(_step_on_ids, step, xs.table), xs.ids, xs.ids
     device, tokens = leaves[0].device, batch * time
     if key is not None:
+        tokens = 1 << tokens.bit_length()  # so that the trace does not depend on which call came first
         specs = tree.map(_sequence_spec, xs), tree.map(_spec, state)
         key = (
             key,
@@ -66,7 +67,7 @@ def scan(
             mode.precision,
             device,
             batch,
-            tokens.bit_length(),
+            tokens,
             specs,
         )
     replay = _replays.get(key)
@@ -135,4 +136,4 @@ def check_lengths(lengths: ArrayLike, batch: int, time: int) -> np.ndarray:
     if bad.any():
         row = bad.argmax()
         raise ValueError(f"lengths[{row}] is {values[row]}, but must be a whole number from 0 to {time}")
-    return values.astype(INT64, copy=False)
+    return values.astype(INT64)

@@ -122,11 +122,11 @@ class Module:
     def load_state_dict(self, state: Mapping[str, TensorLike]) -> None:
         """Take the parameters' values from `state`. If a key or a shape is wrong, nothing changes."""
         names = dict(self._walk())
-        values: dict[Parameter, tuple[str, np.ndarray]] = {}
+        values: dict[Parameter, tuple[str, Tensor]] = {}
         problems = [f"unexpected key {name!r}" for name in state if name not in names]
         for name, parameter in names.items():
             if name in state:
-                value = tensor(state[name], parameter.dtype, "cpu").numpy()
+                value = tensor(state[name], parameter.dtype, parameter.device)
                 other, earlier = values.setdefault(parameter, (name, value))
                 if value.shape != parameter.shape:
                     problems.append(f"{name!r} has shape {value.shape}, not {parameter.shape}")
@@ -136,7 +136,7 @@ class Module:
         if problems:
             raise ValueError(f"the state does not fit this {type(self).__name__}: {'; '.join(problems)}")
         for parameter, (_, value) in values.items():
-            parameter.assign(value)
+            parameter.adopt(value.storage)
 
     def zero_grad(self) -> None:
         """Set every parameter's `grad` to None."""

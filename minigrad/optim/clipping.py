@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from minigrad import eager
 from minigrad.arrays import FLOAT32, FLOAT64, Array
-from minigrad.functions.elementwise import clip, sqrt, where
+from minigrad.functions.elementwise import clip, where
 from minigrad.instructions import Builder
 from minigrad.ops.shapes import Reshape
-from minigrad.tensors import Tensor, scalar
+from minigrad.tensors import Tensor, beside, scalar
+
+PARTS, PART_GAP, SIZE_WORTH_SHARING = 16, 8, 1 << 15
 
 
 def _with_gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> list[tuple[Tensor, Tensor]]:
@@ -18,13 +22,21 @@ def _with_gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> list
     return [(p, p.grad) for p in unique.values() if p.grad is not None]
 
 
-def _sum_of_squares(build: Builder, *gradients: Array) -> Array:
-    """For `evaluate`: summed in float64, where no float32 gradient can overflow."""
-    total = build.new((1,), FLOAT64)
-    build.map("zero", [total])
+def _norm(build: Builder, *gradients: Array) -> Array:
+    """For `evaluate`: summed in float64, where no float32 gradient can overflow. Threads take parts of a large one."""
+    parts, total = build.new((PARTS, PART_GAP), FLOAT64), build.new((1, 1), FLOAT64)
+    for sums in parts, total:
+        build.map("zero", [sums])
     for g in gradients:
-        build.rows("sum_squares", total, Reshape((math.prod(g.shape),)).view(build, g))
-    return total
+        size = math.prod(g.shape)
+        rows = math.gcd(size, PARTS) if size >= SIZE_WORTH_SHARING else 1
+        flat = g.transposed((1, 0)) if len(g.shape) == 2 and g.is_transposed else g
+        build.rows(
+            "sum_squares", parts.sliced((range(rows), range(1))), Reshape((rows, size // rows)).view(build, flat)
+        )
+    build.add_up(total, parts)
+    build.map("sqrt", [total], [total])
+    return total.restrided((), ())
 
 
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
@@ -32,11 +44,16 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Te
     pairs = _with_gradients(parameters, max_norm)
     if not pairs:
         return scalar(0, FLOAT32, "cpu")
-    # The norm stays on its device: reading it would make a GPU wait.
-    norm = sqrt(Tensor(eager.evaluate(_sum_of_squares, [g.storage for _, g in pairs])).reshape(()))
-    scale = where(norm > max_norm, max_norm / (norm + 1e-6), 1)
-    if max_norm < math.inf:
-        scales = {dtype: scale.astype(dtype) for dtype in {g.dtype for _, g in pairs}}
+    norm = Tensor(eager.evaluate(_norm, [g.storage for _, g in pairs]))
+    # Reading the norm would make a GPU wait, so there every gradient is scaled, if only by 1.
+    size = norm.item() if norm.device == "cpu" else math.inf
+    if size > max_norm:
+        scale = (
+            np.float64(max_norm / (size + 1e-6))
+            if norm.device == "cpu"
+            else where(norm > max_norm, max_norm / (norm + 1e-6), 1)
+        )
+        scales = {dtype: beside(scale, norm).astype(dtype) for dtype in {g.dtype for _, g in pairs}}
         for p, g in pairs:
             p.grad = g * scales[g.dtype]
     return norm.astype(pairs[0][1].dtype)

@@ -1,9 +1,8 @@
 """Optimisers, with PyTorch's update rules and defaults. Each updates a parameter in one pass over memory."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -14,22 +13,17 @@ from minigrad.nn.module import Parameter
 from minigrad.tensors import Tensor, TensorLike, promote, tensor
 
 
-@dataclass(frozen=True)
-class _Update:
+@cache
+def _update(formula: str) -> Callable[..., Array]:
     """For `evaluate`: a parameter's next values. The optimiser's own moments change in place."""
 
-    formula: str
-
-    def __call__(self, build: Builder, settings: Array, values: Array, gradient: Array, *moments: Array) -> Array:
+    def update(build: Builder, settings: Array, values: Array, gradient: Array, *moments: Array) -> Array:
         out = build.new(values.shape, values.dtype)
         scalars = [settings.restrided((), (), i) for i in range(settings.shape[0])]
-        build.map(self.formula, [out, *moments], [values, gradient, *moments, *scalars])
+        build.map(formula, [out, *moments], [values, gradient, *moments, *scalars])
         return out
 
-
-@lru_cache(maxsize=16)
-def _settings(numbers: tuple[float, ...], dtype: np.dtype, device: str) -> Array:
-    return eager.from_numpy(np.array(numbers), dtype, device)
+    return update
 
 
 def _check_range(high: float = math.inf, **settings: float) -> None:
@@ -58,21 +52,23 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient and is not frozen."""
+        rules: dict[tuple[int, np.dtype, str], tuple[Callable[..., Array], Array]] = {}
         for i, p in enumerate(self.parameters):
-            if p.grad is None or not p.requires_grad:
+            if p.grad is None or p.node is None:
                 continue
-            gradient = promote(p, p.grad)[1]
+            gradient, device, moments = promote(p, p.grad)[1], p.storage.buffer.device, self._moments[i]
             if gradient.shape != p.shape:
                 raise ValueError(f"a parameter of shape {p.shape} has a gradient of shape {gradient.shape}")
-            moments = self._moments[i]
             if not self._steps[i]:
-                moments[:] = [Tensor(eager.zeros(p.shape, p.dtype, p.device)) for _ in self.moment_names]
-            elif moments and (moments[0].dtype, moments[0].device) != (p.dtype, p.device):
-                moments[:] = [tensor(m, p.dtype, p.device) for m in moments]
+                moments[:] = [Tensor(eager.zeros(p.shape, p.dtype, device)) for _ in self.moment_names]
+            elif moments and (moments[0].dtype is not p.dtype or moments[0].storage.buffer.device != device):
+                moments[:] = [tensor(m, p.dtype, device) for m in moments]
             self._steps[i] += 1
-            formula, numbers = self._rule(self._steps[i])
-            inputs = [_settings(numbers, p.dtype, p.device), p.storage, gradient.storage, *(m.storage for m in moments)]
-            p.adopt(eager.evaluate(_Update(formula), inputs))
+            if (key := (self._steps[i], p.dtype, device)) not in rules:
+                formula, numbers = self._rule(self._steps[i])
+                rules[key] = _update(formula), eager.from_numpy(np.array(numbers), p.dtype, device)
+            update, settings = rules[key]
+            p.adopt(eager.evaluate(update, [settings, p.storage, gradient.storage, *[m.storage for m in moments]]))
 
     def zero_grad(self) -> None:
         """Set every parameter's `grad` to None."""

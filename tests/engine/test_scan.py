@@ -202,3 +202,17 @@ def test_an_id_out_of_range_inside_a_step_is_named():
 def test_a_malformed_step_is_explained(step, message, eager):
     with pytest.raises((TypeError, ValueError), match=message):
         loop(step, eager=eager)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loop_that_takes_several_calls(monkeypatch, reverse):
+    monkeypatch.setattr("minigrad.backends.cpu.program.PRODUCTS_PER_CALL", 40_000)
+    w, x, h = (mg.nn.Parameter(normal(*shape), "float64") for shape in ((4, 4), (3, 8, 4), (3, 4)))
+
+    def step(x, h):
+        h = mg.tanh(x * h + h @ w)
+        return h, h
+
+    assert_fast_equals_plain(
+        lambda eager: mg.scan(step, x, h, lengths=[8, 2, 5], reverse=reverse, eager=eager), [w, x, h]
+    )

@@ -207,4 +207,4 @@ mg.ones(2).to("cuda")
 
 def test_the_gpu_benchmark_runs():
     result = python("-m", "bench", "--device", "cuda", "--tiny", "--rounds", "1")
-    assert result.returncode == 0 and result.stdout.count("ours") >= 6, result.stderr
+    assert result.returncode == 0 and result.stdout.count("Geometric mean") == 3, result.stderr

@@ -19,7 +19,7 @@ from minigrad.backends.cpu.bfloat16 import add_products, pair_columns, pair_rows
 from minigrad.backends.cpu.compiling import helper, native
 from minigrad.backends.cpu.machine import I32, I64, call_symbol, emitted, stack_bytes, stack_words, words
 from minigrad.backends.cpu.rowwise import repeat
-from minigrad.backends.cpu.runner import ADDRESSES
+from minigrad.backends.cpu.runner import ADDRESSES, IS_ODD_STEP
 from minigrad.backends.cpu.simd import REGISTERS, VECTOR_BYTES, Lanes
 from minigrad.backends.encoding import ADDEND, OPERAND_COUNT, OUT, PARAMS, A, B
 
@@ -52,25 +52,41 @@ def _emit_tile(
         call_symbol(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(locality), I32(1))
 
     zero = Lanes.constant(builder, [0] * lanes, dtype)
-    sums = {cell: cgutils.alloca_once_value(builder, zero.value) for cell in cells}
+    # A small tile deals the steps of depth to several sets of sums, or each multiply-add would wait for the last.
+    ways = 4 if len(cells) <= 2 else 2 if len(cells) <= 4 else 1
+    partial_sums = [{cell: cgutils.alloca_once_value(builder, zero.value) for cell in cells} for _ in range(ways)]
     # The addend is needed only at the end, so it and the result's lines can arrive while a deep tile works.
     with builder.if_then(builder.icmp_signed(">=", depth, I64(64))):
         for i, j in cells:
             if j * VECTOR_BYTES % 64 == 0:
                 prefetch(at(start, I64(i), start_row, j), 3)
                 prefetch(at(out, I64(i), out_row, j), 3)
-    with repeat(builder, depth) as k:
-        if height > 2:
-            prefetch(at(ahead, k, ahead_step), 2)
+
+    def add_step(k: Any, sums: dict[tuple[int, int], Any]) -> None:
         panel = [Lanes.load(builder, at(b, k, b_step, j), dtype, lanes, masks[j]) for j in range(vectors)]
         for i in range(height):
             x = Lanes.load_splat(builder, at(at(a, k, a_step), I64(i), a_row), dtype, lanes)
             for j, w in enumerate(panel):
                 total = x.holding(builder.load(sums[i, j]))
                 builder.store((add_products(total, x, w) if is_narrow else x * w + total).value, sums[i, j])
+
+    whole = builder.and_(depth, I64(-ways))
+    if ways > 1:
+        with builder.if_then(builder.icmp_signed(">", whole, I64(0))), repeat(builder, whole, ways) as k:
+            for way, sums in enumerate(partial_sums):
+                add_step(builder.add(k, I64(way)), sums)
+        with builder.if_then(builder.icmp_signed("<", whole, depth)), repeat(builder, builder.sub(depth, whole)) as k:
+            add_step(builder.add(whole, k), partial_sums[0])
+    else:
+        with repeat(builder, depth) as k:
+            if height > 2:
+                prefetch(at(ahead, k, ahead_step), 2)
+            add_step(k, partial_sums[0])
     for i, j in cells:
         addend = Lanes.load(builder, at(start, I64(i), start_row, j), dtype, lanes, masks[j])
-        (addend + addend.holding(builder.load(sums[i, j]))).store(at(out, I64(i), out_row, j), masks[j])
+        sum((addend.holding(builder.load(sums[i, j])) for sums in partial_sums), addend).store(
+            at(out, I64(i), out_row, j), masks[j]
+        )
 
 
 def _tile(dtype: np.dtype, is_narrow: bool) -> Any:
@@ -139,10 +155,13 @@ def matmul_kernel(dtype: np.dtype, is_narrow: bool) -> int:
                     a = frame[ADDRESSES + 1] + batch * line[A] + top * a_row + k * a_step
                     if is_narrow:
                         a, a_row, a_step = _narrow_block(a, a_row, a_step, bottom - top, depth, _paired_block())
-                    for j in range(0, columns, panel):
+                    # Every other step of a loop starts with the panels that the last one left in the cache.
+                    first, turn = ((columns - 1) // panel * panel, -panel) if frame[IS_ODD_STEP] else (0, panel)
+                    for passed in range((columns + panel - 1) // panel):
+                        j = first + passed * turn
                         width, b_step = min(panel, columns - j), line[B + 3]
                         b = frame[ADDRESSES + 2] + batch * line[B] + j * line[B + 2] + k * b_step
-                        following = b + panel * line[B + 2]
+                        following = b + turn * line[B + 2]
                         if is_narrow:
                             b_step *= 2
                             if not line[PARAMS]:
@@ -157,7 +176,7 @@ def matmul_kernel(dtype: np.dtype, is_narrow: bool) -> int:
                             ahead, ahead_step, own = b, 0, a + (i - top) * a_row
                             if tiles * 64 < PANEL_BYTES:
                                 ahead, ahead_step = following + tiles * 64, b_step
-                            elif j == 0 and a_step > size:
+                            elif passed == 0 and a_step > size:
                                 ahead, ahead_step = own + 96, a_step
                             tile(
                                 height,

@@ -23,6 +23,8 @@ PRODUCTS_PER_THREAD = 1 << 16
 ELEMENTS_PER_THREAD = 1 << 14
 PRODUCTS_PER_TASK = 1 << 19
 CACHED_WEIGHT_BYTES, ROWS_THAT_HIDE_WEIGHTS = 1 << 19, 8
+# A thread does this much in a fraction of a second. Python sees Ctrl-C only between calls.
+PRODUCTS_PER_CALL, LEAST_PRODUCTS_PER_STEP = 1 << 31, 1 << 14
 NEVER = 1 << 61
 
 
@@ -96,6 +98,11 @@ class LoopProgram:
         together and share out the weights' columns, so that each share stays in its core's cache."""
         count = max(1, min(pool.threads, batch, self._work * batch * time // PRODUCTS_PER_TASK))
         return 1 if self._has_large_weights and batch < ROWS_THAT_HIDE_WEIGHTS * count else count
+
+    def most_steps(self, rows: int) -> int:
+        """How many steps one call should run, for tasks with this many rows."""
+        work = self._work * max(rows, ROWS_THAT_HIDE_WEIGHTS) + LEAST_PRODUCTS_PER_STEP
+        return PRODUCTS_PER_CALL // work + 1
 
     def bind(self, tasks: Sequence[Task], bases: Sequence[Sequence[int]]) -> Callable[[], None]:
         """A function that runs the tasks side by side. A lone task shares its large instructions among the threads

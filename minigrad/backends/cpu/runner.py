@@ -26,8 +26,8 @@ from minigrad.instructions import LOOPS
 RUN_GROUP, RUN_PART, RUN_TASK = range(3)
 SPLIT_AXIS, SPLIT_GRAIN, WORK_PER_THREAD = range(KERNEL + 1, KERNEL + 4)
 
-# A kernel is called with its line and a frame: the loops' lengths, the job's report, and each operand's address.
-FAULT, ADDRESSES = LOOPS, LOOPS + 1
+# A kernel is called with its line and a frame: the loops' lengths, the job's report, a hint, and operand addresses.
+FAULT, IS_ODD_STEP, ADDRESSES = range(LOOPS, LOOPS + 3)
 
 length, locate = binders(helper, words)
 
@@ -51,7 +51,7 @@ def run_group(group: int, arguments: int) -> None:
     """Bind each line of a group to memory and call its kernel."""
     given, frame_address, shared = words(arguments), stack_words(), stack_words()
     job, at, frame = words(given[0]), (given[1], given[2], given[3]), words(frame_address)
-    frame[FAULT] = job[REPORT]
+    frame[FAULT], frame[IS_ODD_STEP] = job[REPORT], at[2] // max(at[0], 1) & 1
     address, end = group + LINES * WORD, group + words(group)[GROUP_WORDS] * WORD
     while address < end:
         line, work = words(address), 1

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -98,6 +99,9 @@ class LoopProgram:
 
     def task_count(self, batch: int, time: int) -> int:
         return min(batch, device.processor_count()) if self._is_one_launch else 1
+
+    def most_steps(self, rows: int) -> int:
+        return sys.maxsize  # a launch does not block Python
 
     def bind(self, tasks: Sequence[Task], bases: Sequence[Sequence[int]]) -> Callable[[], None]:
         return partial(self._run, tasks, bases)
