@@ -6,7 +6,7 @@ import secrets
 import statistics
 from pathlib import Path
 
-from bench import cases, ceiling, costs, main_job, scaling, targets
+from bench import cases, ceiling, costs, main_job, ranks, scaling, targets
 from bench.timing import Timer, alone
 from minigrad.backends.cpu import HAS_BFLOAT16
 
@@ -81,6 +81,7 @@ def main():
         "memory": costs.memory,
         "costs": costs.one_off,
         "scaling": lambda: scaling.run(timer),
+        "ranks": ranks.run,
         "main": lambda: main_job.run(options.cmudict, options.seeds),
     }
     parser = _parser([*cases.groups(0), *others])

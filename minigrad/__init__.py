@@ -1,13 +1,13 @@
 """A small reverse-mode autodiff library with its own kernels, in which any recurrent step runs fused."""
 
-from minigrad import nn, optim, tree
+from minigrad import distributed, nn, optim, tree
 from minigrad.arrays import BOOL as bool_
 from minigrad.arrays import FLOAT32 as float32
 from minigrad.arrays import FLOAT64 as float64
 from minigrad.arrays import INT64 as int64
 from minigrad.backends import DeviceError
 from minigrad.backends.cpu.threads import get_num_threads, set_num_threads
-from minigrad.functions.creation import arange, full, ones, zeros, zeros_like
+from minigrad.functions.creation import arange, from_dlpack, full, ones, zeros, zeros_like
 from minigrad.functions.elementwise import (
     abs,
     clip,
@@ -45,9 +45,9 @@ from minigrad.loops.explain import explain
 from minigrad.loops.scan import check_lengths, scan
 from minigrad.loops.stepper import Stepper
 from minigrad.loops.vetting import SlowLoopWarning
-from minigrad.random import rand, randn, seed
+from minigrad.random import get_rng_state, rand, randn, seed, set_rng_state
 from minigrad.serialize import load, save, write_atomically
-from minigrad.tape import on_device, precision
+from minigrad.tape import get_precision, on_device, precision
 from minigrad.tensors import Tensor, TensorLike, matmul, tensor
 
 __all__ = [
@@ -68,14 +68,18 @@ __all__ = [
     "concat",
     "cos",
     "custom_gradient",
+    "distributed",
     "exp",
     "expand_dims",
     "explain",
     "flip",
     "float32",
     "float64",
+    "from_dlpack",
     "full",
     "get_num_threads",
+    "get_precision",
+    "get_rng_state",
     "grad",
     "int64",
     "load",
@@ -102,6 +106,7 @@ __all__ = [
     "scan",
     "seed",
     "set_num_threads",
+    "set_rng_state",
     "sigmoid",
     "sin",
     "softmax",

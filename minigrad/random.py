@@ -35,11 +35,11 @@ class Source:
         self.restart(secrets.randbits(62))
 
     def restart(self, seed: int) -> None:
-        self._counter = itertools.count(_scramble((seed + 1) % KEYS))
+        self.counter = itertools.count(_scramble((seed + 1) % KEYS))
 
     def key(self) -> int:
         """A fresh key. Its user may also take the keys that follow it, one for each row."""
-        return _scramble(next(self._counter) % KEYS)
+        return _scramble(next(self.counter) % KEYS)
 
 
 source = Source()
@@ -48,6 +48,17 @@ source = Source()
 def seed(value: int) -> None:
     """Make initial weights, dropout masks, `rand` and `randn` repeat from here."""
     source.restart(operator.index(value))
+
+
+def get_rng_state() -> int:
+    """The position in the stream of random numbers, for `set_rng_state`."""
+    set_rng_state(state := next(source.counter))
+    return state
+
+
+def set_rng_state(state: int) -> None:
+    """Go back to a position that `get_rng_state` gave."""
+    source.counter = itertools.count(operator.index(state))
 
 
 class StepNoise(NamedTuple):

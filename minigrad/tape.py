@@ -29,6 +29,8 @@ class Mode(threading.local):
     """Where new tensors go."""
     precision: str = "float32"
     """Of the operands of matrix products."""
+    is_alone: bool = False
+    """Whether to ignore the other ranks of an MPI job."""
     tracer: Any = None
     """While a step is traced: what takes its ops in place of the kernels."""
     noise: Any = None
@@ -74,6 +76,11 @@ def precision(name: str) -> Any:
     if name not in MATMULS:
         raise ValueError(f"precision must be 'float32' or 'bfloat16', not {name!r}")
     return Setting("precision", name)
+
+
+def get_precision() -> str:
+    """The `precision` that this thread is in."""
+    return mode.precision
 
 
 ALREADY_USED = "this graph's saved values were freed by an earlier backward(); run the forward pass again"

@@ -276,6 +276,17 @@ class Tensor:
             raise ValueError("a tensor is immutable, so NumPy can only have a copy of it")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """For `torch.from_dlpack` and its like. They get a copy, since they may write to it."""
+        if options.get("copy") is False:
+            raise BufferError("a tensor is immutable, so other libraries can only have a copy of it")
+        if self.device != "cpu":
+            raise BufferError('DLPack needs .to("cpu") first; a tensor on the GPU offers __cuda_array_interface__')
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return tensor, (self.numpy(), None, self.device, self.requires_grad)
 
@@ -320,7 +331,9 @@ def beside(x: TensorLike, other: Tensor) -> Tensor:
 
 
 def _numbers(data: Any) -> np.ndarray:
-    values = np.asarray(data)
+    values = (
+        np.from_dlpack(data) if hasattr(data, "__dlpack__") and not hasattr(data, "__array__") else np.asarray(data)
+    )
     if values.dtype.kind not in "fiub":
         raise TypeError(f"a tensor holds floats, integers or booleans, not {values.dtype}")
     return values
@@ -329,7 +342,7 @@ def _numbers(data: Any) -> np.ndarray:
 def _natural_dtype(data: Any, values: np.ndarray) -> np.dtype:
     if values.dtype.kind != "f":
         return BOOL if values.dtype == BOOL else INT64
-    return FLOAT64 if values.itemsize >= 8 and hasattr(data, "dtype") else FLOAT32
+    return FLOAT64 if values.itemsize >= 8 and (hasattr(data, "dtype") or hasattr(data, "__dlpack__")) else FLOAT32
 
 
 _RANK = {BOOL: 0, INT64: 1, FLOAT32: 2, FLOAT64: 3}

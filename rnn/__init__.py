@@ -1,21 +1,30 @@
 """Recurrent cells, layers and encoder-decoders on minigrad. Sequences are (batch, time, features)."""
 
-from rnn.attention import AdditiveAttention, Attention, DotAttention, GeneralAttention, Memory, ScaledDotAttention
-from rnn.batching import Batches, pad
-from rnn.cells import Cell, GRUCell, LayerNormLSTMCell, LSTMCell, LSTMState, PeepholeLSTMCell, RNNCell
-from rnn.decoder import Decoded, Decoder
-from rnn.layers import GRU, LSTM, RNN, Recurrent
-from rnn.metrics import ErrorRates, error_rates
-from rnn.search import Decoding, Hypothesis, beam_search, greedy, sample
-from rnn.seq2seq import Bridge, Encoder, Seq2Seq
-from rnn.state import LayerState, detach, summary
-from rnn.stream import Stream
+from rnn.data.batching import Batches, pad
+from rnn.data.series import chunks, windows
+from rnn.data.vocabulary import Vocabulary
+from rnn.recurrence.cells import Cell, GRUCell, LayerNormLSTMCell, LSTMCell, LSTMState, PeepholeLSTMCell, RNNCell
+from rnn.recurrence.layers import GRU, LSTM, RNN, Recurrent
+from rnn.recurrence.state import LayerState, detach, summary
+from rnn.recurrence.stream import Stream
+from rnn.recurrence.unrolling import explain, unroll
+from rnn.recurrence.wrappers import VariationalDropout, WithGates, WithState, Zoneout
+from rnn.seq2seq.attention import (
+    AdditiveAttention,
+    Attention,
+    DotAttention,
+    GeneralAttention,
+    Memory,
+    ScaledDotAttention,
+)
+from rnn.seq2seq.decoder import Decoded, Decoder
+from rnn.seq2seq.model import Bridge, Encoder, Seq2Seq
+from rnn.seq2seq.search import Decoding, Hypothesis, beam_search, greedy, sample
 from rnn.text.pairs import read_pairs
 from rnn.text.storage import load
-from rnn.training import Epoch, fit
-from rnn.unrolling import explain, unroll
-from rnn.vocabulary import Vocabulary
-from rnn.wrappers import VariationalDropout, WithGates, WithState, Zoneout
+from rnn.training.loop import fit
+from rnn.training.metrics import ErrorRates, error_rates
+from rnn.training.progress import Epoch
 
 __all__ = [
     "GRU",
@@ -53,6 +62,7 @@ __all__ = [
     "WithState",
     "Zoneout",
     "beam_search",
+    "chunks",
     "detach",
     "error_rates",
     "explain",
@@ -64,4 +74,5 @@ __all__ = [
     "sample",
     "summary",
     "unroll",
+    "windows",
 ]

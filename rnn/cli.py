@@ -1,21 +1,22 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
 import argparse
+import importlib.util
 import os
 import sys
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import minigrad as mg
 from rnn.text import demo, storage
 from rnn.text.model import ATTENTIONS, LAYERS
-from rnn.text.pairs import ENCODING, checked_lines, checked_text, hold_out, read_pairs, references
+from rnn.text.pairs import hold_out, read_pairs, references
 from rnn.text.recipe import train
+from rnn.text.sources import source_chunks
 from rnn.text.tokenizers import TOKENIZERS, normalize
-
-LINES_AT_ONCE = 8192
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,62 +24,102 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 
-def _train(pairs: str, out: str, dev: str | None = None, overwrite: bool = False, **options: object) -> None:
-    if Path(out, storage.MANIFEST).exists() and not overwrite:
-        raise FileExistsError(f"{out} already holds a model: choose another folder, or pass --overwrite")
-    rest, held = hold_out(read_pairs(pairs)) if dev is None else (read_pairs(pairs), read_pairs(dev))
-    Path(out).mkdir(parents=True, exist_ok=True)  # fail now rather than after an epoch
-    model = train(rest, held, on_best=lambda best: storage.save(best, out), **options)  # type: ignore[arg-type]
+def _claim(folder: Path, overwrite: bool, resume: bool) -> None:
+    """Make sure that training in `folder` loses nothing that is there."""
+    has_model, has_state = ((folder / name).exists() for name in (storage.MANIFEST, storage.TRAINING_STATE))
+    if has_model and resume and not has_state:
+        raise FileExistsError(f"{folder} holds a model but no {storage.TRAINING_STATE} to resume from")
+    if (has_model or has_state) and not overwrite and not resume:
+        held = "a model" if has_model else "an unfinished run"
+        raise FileExistsError(f"{folder} already holds {held}: choose another folder, or pass --resume or --overwrite")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _train(
+    pairs: str,
+    out: Path,
+    dev: str | None = None,
+    skip_lines: int | None = None,
+    dev_skip_lines: int | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    **options: Any,
+) -> None:
+    given = read_pairs(pairs, skip_lines)
+    try:
+        rest, held = hold_out(given) if dev is None else (given, read_pairs(dev, dev_skip_lines))
+    except ValueError as error:
+        raise ValueError(str(error).replace("--skip-lines", "--dev-skip-lines")) from None
+    if is_first := not mg.distributed.rank():
+        _claim(out, overwrite, resume)
+    state = out / storage.TRAINING_STATE
+    model = train(rest, held, on_best=partial(storage.save, folder=out), state=state, resume=resume, **options)
     print(f"saved the model in {out}", file=sys.stderr)
-    if held:
+    if held and is_first:
         print(f"dev: {model.evaluate(held)}")
 
 
+def _on_all_ranks(run: Callable[..., None], **options: Any) -> None:
+    """Under MPI, only rank 0 prints."""
+    if not mg.distributed.rank():
+        return run(**options)
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        run(**options)
+
+
 def _predict(model: str, file: str, beam: int | None, nbest: int | None, length_penalty: float, device: str) -> None:
-    loaded, name = storage.load(model, device), "standard input" if file == "-" else file
+    loaded, wanted = storage.load(model, device), 1 if nbest is None else nbest
     unknown = cut_off = 0
-    with open(sys.stdin.fileno() if file == "-" else file, closefd=file != "-", **ENCODING) as text:  # type: ignore[call-overload]
-        # Only a line's first column is read, so a pairs file serves as input.
-        firsts = (line.rstrip("\n").partition("\t")[0] for line in checked_lines(text, name))
-        sources = ((first, checked_text(first, f"{name}, line {i}")) for i, first in enumerate(firsts, 1))
-        while chunk := list(islice(sources, 1 if text.isatty() else LINES_AT_ONCE)):
-            texts = [clean for _, clean in chunk]
-            unknown += loaded.source.count_unknown(texts)[0]
-            wanted = 1 if nbest is None else nbest
-            for (source, _), found in zip(
-                chunk, loaded.search(texts, wanted if beam is None else beam, wanted, length_penalty)
-            ):
-                cut_off += found[0].cut_off
-                for target, score, _ in found:
-                    print(f"{source}\t{target}" + ("" if nbest is None else f"\t{score:.4f}"))
-            sys.stdout.flush()
+    for chunk in source_chunks(file):
+        texts = [clean for _, clean in chunk]
+        unknown += loaded.source.count_unknown(texts)[0]
+        results = loaded.search(texts, wanted if beam is None else beam, wanted, length_penalty)
+        for (source, _), found in zip(chunk, results):
+            cut_off += found[0].cut_off
+            for target, score, _ in found:
+                print(f"{source}\t{target}" + ("" if nbest is None else f"\t{score:.4f}"))
+        sys.stdout.flush()
     if unknown:
         print(f"unknown symbols in the input: {unknown:,}", file=sys.stderr)
     if cut_off:
         print(f"predictions cut off at the length limit: {cut_off:,}", file=sys.stderr)
 
 
-def _evaluate(model: str, pairs: str, beam: int, length_penalty: float, device: str) -> None:
-    loaded, given = storage.load(model, device), read_pairs(pairs)
+def _evaluate(model: str, pairs: str, skip_lines: int | None, beam: int, length_penalty: float, device: str) -> None:
+    loaded, given = storage.load(model, device), read_pairs(pairs, skip_lines)
     print(f"{len(references(given)):,} sources: {loaded.evaluate(given, beam, length_penalty)}")
+
+
+def _align(model: str, text: str, out: str, device: str) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise OSError("drawing needs matplotlib: install the extra plot")
+    from rnn import plots
+
+    plots.alignment(*storage.load(model, device).align(text)).savefig(out)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="python -m rnn", description="Train and use a model that maps text to text.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     pairs_help = "a source and a target on each line: tab-separated, or CSV if named .csv"
+    skip_help = "lines of titles and headers at the top of PAIRS"
 
     command = commands.add_parser("demo", help="learn to pronounce English words")
-    command.set_defaults(run=demo.run)
+    command.set_defaults(run=partial(_on_all_ranks, demo.run))
     command.add_argument("--epochs", type=int, default=3)
 
     command = commands.add_parser("train", help="train a model", argument_default=argparse.SUPPRESS)
-    command.set_defaults(run=_train)
+    command.set_defaults(run=partial(_on_all_ranks, _train))
     add = command.add_argument
     add("pairs", metavar="PAIRS", help=pairs_help)
-    add("--out", metavar="DIR", required=True, help="the folder for the model")
+    add("--out", type=Path, metavar="DIR", required=True, help="the folder for the model")
     add("--dev", metavar="PAIRS", help="pairs for choosing the best epoch (default: 4%% of the sources)")
-    add("--overwrite", action="store_true", help="replace a model that is already in DIR")
+    add("--skip-lines", type=int, metavar="N", help=skip_help)
+    add("--dev-skip-lines", type=int, metavar="N", help="the same for --dev")
+    either = command.add_mutually_exclusive_group().add_argument
+    either("--overwrite", action="store_true", help="replace a model that is already in DIR")
+    either("--resume", action="store_true", help="go on with the run in DIR, or start it if there is none")
+    add("--save-every", type=float, metavar="SECONDS", help="how often to save for --resume (default: 120)")
     add("--seed", type=int, help="default: 0")
     for side in "source", "target":
         add(f"--{side}-tokens", choices=TOKENIZERS, help="default: spaces if most rows have one, else chars")
@@ -87,6 +128,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=int, metavar="N")
     add("--lr", type=float, help="the peak learning rate")
     add("--dropout", type=float, metavar="P")
+    add("--weight-decay", type=float, metavar="X")
+    add("--label-smoothing", type=float, metavar="P")
+    add("--accumulate", type=int, metavar="N", help="batches in each step (default: 1)")
+    add("--patience", type=int, metavar="N", help="stop after N epochs with no gain on the dev pairs")
     add("--teacher-forcing", type=float, metavar="P", help="how often the decoder sees the true token (default: 1)")
     add("--precision", choices=("float32", "bfloat16"), help="of matrix products while training (default: float32)")
     add = command.add_argument_group("model").add_argument
@@ -118,6 +163,13 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", nargs="?", default="-", help="default: standard input")
     predict.add_argument("--nbest", type=int, metavar="N", help="print up to N targets, each with its score")
     evaluate.add_argument("pairs", metavar="PAIRS", help=pairs_help)
+    evaluate.add_argument("--skip-lines", type=int, metavar="N", help=skip_help)
+
+    command = commands.add_parser("align", help="draw what the model attends to for one source")
+    command.set_defaults(run=_align)
+    command.add_argument("model", metavar="DIR", help="a folder that train wrote")
+    command.add_argument("text", metavar="TEXT")
+    command.add_argument("--out", metavar="FILE", required=True, help="a .png, .svg or .pdf file")
     for command in commands.choices.values():
         command.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     return parser
@@ -129,13 +181,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.pop("run")(**options)
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        mg.distributed.leave("interrupted")
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 141
     except (OSError, ValueError, FloatingPointError, MemoryError, mg.DeviceError) as error:
-        named = isinstance(error, OSError) and error.filename
-        print(f"error: {normalize(f'{error.filename}: {error.strerror}' if named else str(error))}", file=sys.stderr)  # type: ignore[union-attr]
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        mg.distributed.leave(f"error: {normalize(cause) or 'out of memory'}")
         return 1
     return 0

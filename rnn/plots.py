@@ -9,10 +9,10 @@ from matplotlib.ticker import MaxNLocator
 
 import minigrad as mg
 from minigrad import tree
-from rnn.cells import Cell, GatedCell, prepare
-from rnn.training import Epoch
-from rnn.unrolling import unroll
-from rnn.wrappers import WithGates, WithState, Wrapper
+from rnn.recurrence.cells import Cell, GatedCell, prepare
+from rnn.recurrence.unrolling import unroll
+from rnn.recurrence.wrappers import WithGates, WithState, Wrapper
+from rnn.training.progress import Epoch
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Users' text stays text, even with $ signs."""

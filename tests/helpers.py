@@ -1,5 +1,6 @@
 import inspect
 import os
+import random
 import subprocess
 import sys
 import zlib
@@ -14,6 +15,20 @@ from minigrad import tree
 from tests import IS_SIMULATED
 
 ROOT = Path(__file__).parents[1]
+SMALL = ["--hidden-size", "32", "--embedding-size", "16", "--feature-size", "32", "--dropout", "0"]
+UNDER_A_MEMORY_CAP = """
+import resource
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20),) * 2)
+"""
+
+
+def write_words(path, count):
+    """A pairs file of words, and their letters backwards."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdé", k=rng.randint(2, 5))) for _ in range(count)]
+    path.write_text("".join(f"{w}\t{' '.join(w[::-1].upper())}\n" for w in words), "utf-8")
+    return path
 
 
 def is_simulating():
@@ -76,7 +91,7 @@ def assert_fast_equals_plain(run, tracked, tolerance=None):
     return fast
 
 
-def python(*arguments, env=None, **options):
+def python(*arguments, env=None, launcher=(), **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     options = {"capture_output": True, "encoding": "utf-8", "timeout": 280, **options}
-    return subprocess.run([sys.executable, *map(str, arguments)], env=environment, **options)
+    return subprocess.run([*launcher, sys.executable, *map(str, arguments)], env=environment, **options)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from bench.main_job import PEAK_RATE, SMOOTHING, by_length
-from rnn.vocabulary import END, PAD, START
+from rnn.data.vocabulary import END, PAD, START
 
 
 class Model(nn.Module):

@@ -1,6 +1,7 @@
 """Functions that make tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +13,11 @@ from minigrad.tape import mode
 from minigrad.tensors import Tensor, TensorLike, as_shape, check_dtype, promote, scalar, tensor
 
 ShapeLike = int | Sequence[int]
+
+
+def from_dlpack(data: Any) -> Tensor:
+    """A copy of any CPU array that speaks DLPack, such as a PyTorch tensor."""
+    return tensor(np.from_dlpack(data))
 
 
 def full(

@@ -67,6 +67,10 @@ class Stepper:
         """A copy of the current state."""
         return tree.map(tensor, self._state)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is bound afresh, since this one holds addresses."""
+        return Stepper, (self._step, tree.map(lambda x: x[:, 0].to(self._device), self._xs), self.state)
+
     def __call__(self, x: tree.Tree) -> tree.Tree:
         """Take a step, and return its output as NumPy arrays (batch, ...)."""
         for parameter, storage in self._watched:

@@ -2,7 +2,14 @@
 
 from minigrad.nn import init
 from minigrad.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential, check_sizes, linear
-from minigrad.nn.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, linear_cross_entropy, mse_loss
+from minigrad.nn.losses import (
+    Loss,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    l1_loss,
+    linear_cross_entropy,
+    mse_loss,
+)
 from minigrad.nn.module import Module, Parameter, inference
 
 __all__ = [
@@ -10,6 +17,7 @@ __all__ = [
     "Embedding",
     "LayerNorm",
     "Linear",
+    "Loss",
     "Module",
     "Parameter",
     "Sequential",

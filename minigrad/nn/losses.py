@@ -29,14 +29,28 @@ def _spread(mask: TensorLike, over: Tensor) -> Tensor:
     return broadcast_to(keep.reshape(padded), broadcast_shapes(padded, shape))
 
 
+class Loss(Tensor):
+    """A 0-d loss that knows the `count` of terms in its mean, so that it can be joined with others. A sum's is 0."""
+
+    __slots__ = ("count",)
+
+    def __init__(self, value: Tensor, count: Tensor | int) -> None:
+        super().__init__(value.storage, value.node)
+        self.count = count
+
+
+def _reduced(total: Tensor, count: Tensor | int, reduction: str) -> Tensor:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if reduction == "mean":
+        total = total / (max(count, 1) if isinstance(count, int) else maximum(count, 1))
+    return total if mode.tracer else Loss(total, count if reduction == "mean" else 0)
+
+
 def _reduce(losses: Tensor, keep: Tensor | None, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    if reduction == "sum":
-        return losses.sum()
-    if reduction == "mean":
-        return losses.sum() / (max(losses.size, 1) if keep is None else maximum(keep.astype(losses.dtype).sum(), 1))
-    raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    return _reduced(losses.sum(), losses.size if keep is None else keep.astype(losses.dtype).sum(), reduction)
 
 
 def _counted(targets: Tensor, ignore_index: int | None, mask: TensorLike | None) -> Tensor | None:
@@ -104,7 +118,7 @@ def linear_cross_entropy(
         loss = reduce(add, [total(*chunk, *weights) for chunk in zip(split(targets, edges), split(x, edges))])
     else:
         loss = _sum_by_chunks(x, *weights, parts=[partial(total, own) for own in split(targets, edges)], edges=edges)
-    return loss / max(len(x), 1) if reduction == "mean" else _reduce(loss, None, reduction)
+    return _reduced(loss, len(x), reduction)
 
 
 @custom_gradient

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
@@ -173,14 +174,15 @@ class Module:
                 parameter.grad = None if parameter.grad is None else parameter.grad.astype(dtype)
         return self
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        lines = [
-            f"{name}: {member.shape if isinstance(member, Parameter) else _brief(member, self)}"
-            for name, member in self.members()
-        ]
-        if not any(isinstance(member, Module) for _, member in self.members()):
-            return f"{type(self).__name__}({', '.join(lines)})"
-        return "\n".join([f"{type(self).__name__}(", *lines]).replace("\n", "\n  ") + "\n)"
+        """Its settings and its own parameters' shapes, and then a line for each module inside."""
+        own = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        held = [entry for name, value in own.items() for entry in _search(name, value)]
+        parts = [f"{name}={value!r}" for name, value in own.items() if isinstance(value, int | float | str) and value]
+        parts += [f"{name}: {member.shape}" for name, member in held if isinstance(member, Parameter)]
+        inner = "".join(f"\n{name}: {member!r}" for name, member in held if isinstance(member, Module))
+        return f"{type(self).__name__}({', '.join(parts)}" + inner.replace("\n", "\n  ") + ("\n)" if inner else ")")
 
 
 @contextmanager
@@ -189,10 +191,6 @@ def inference() -> Iterator[None]:
     no module, so threads may share one."""
     with Setting("inferring", True), no_grad():
         yield
-
-
-def _brief(member: Module, holder: Module) -> str:
-    return type(member).__name__ if holder in member.modules() else repr(member)
 
 
 def _search(name: str, value: Any) -> Iterator[tuple[str, Parameter | Module]]:

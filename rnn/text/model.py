@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 import minigrad as mg
-from rnn import attention
-from rnn.batching import batch_edges, pad
-from rnn.layers import GRU, LSTM, RNN
-from rnn.metrics import ErrorRates, error_rates
-from rnn.search import beam_search, greedy
-from rnn.seq2seq import Decoder, Encoder, Seq2Seq
+from rnn.data.batching import batch_edges, pad
+from rnn.data.vocabulary import Vocabulary
+from rnn.recurrence.layers import GRU, LSTM, RNN
+from rnn.seq2seq import attention
+from rnn.seq2seq.decoder import Decoder
+from rnn.seq2seq.model import Encoder, Seq2Seq
+from rnn.seq2seq.search import beam_search, greedy
 from rnn.text.pairs import MAX_SYMBOLS, Pair, checked_text, references
 from rnn.text.tokenizers import TOKENIZERS
-from rnn.vocabulary import Vocabulary
+from rnn.training.metrics import ErrorRates, error_rates
 
 LAYERS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
 ATTENTIONS: dict[str, Callable[[int], attention.Attention | None]] = {
@@ -49,12 +50,22 @@ class Architecture:
         for name, largest in LARGEST.items():
             if not isinstance(size := getattr(self, name), int) or not 1 <= size <= largest:
                 raise ValueError(f"{name} must be a whole number from 1 to {largest}, not {size!r}")
+        if not isinstance(self.input_feeding, bool) or not isinstance(self.tie_embeddings, bool):
+            raise ValueError("input_feeding and tie_embeddings must be true or false")
         if self.hidden_size % 2:
             raise ValueError(f"hidden_size must be even, since each direction has half of it, not {self.hidden_size}")
         if self.cell not in LAYERS or self.attention not in ATTENTIONS:
             raise ValueError(f"there is no {self.cell!r} cell with {self.attention!r} attention")
         if self.input_feeding and self.attention == "none":
             raise ValueError("input feeding needs attention")
+
+    def fewest_weights(self, source_size: int, target_size: int) -> int:
+        """A lower bound on the number of weights, within a small factor of it."""
+        features = self.hidden_size if self.attention == "none" else self.feature_size
+        output = features * (self.embedding_size if self.tie_embeddings else target_size)
+        output *= not self.tie_embeddings or features != self.embedding_size
+        inputs = self.embedding_size + self.layers * self.hidden_size + features * (self.attention != "none")
+        return (source_size + target_size) * self.embedding_size + inputs * self.hidden_size + output
 
     def build(self, source_size: int, target_size: int) -> Seq2Seq:
         layer, width, hidden, dropout = LAYERS[self.cell], self.embedding_size, self.hidden_size, self.dropout
@@ -103,6 +114,15 @@ class Prediction(NamedTuple):
     cut_off: bool
 
 
+class Alignment(NamedTuple):
+    """The arguments of `rnn.plots.alignment`."""
+
+    weights: np.ndarray
+    """(target tokens, source tokens)"""
+    source: list[str]
+    target: list[str]
+
+
 class TextModel:
     """Maps text to text. A target may have 10 tokens, and `length_ratio` more for each source token."""
 
@@ -124,8 +144,7 @@ class TextModel:
         sizes = np.array([len(encoded[i]) for i in order])
         for start, stop in pairwise(batch_edges(sizes, math.ceil(BATCH_ROWS / beam), BATCH_TOKENS // beam)):
             ids, lengths = pad([encoded[i] for i in order[start:stop]])
-            limits = np.minimum(self.length_ratio * lengths, MAX_SYMBOLS).astype(np.int64) + 10
-            decoding = self.network.decoding(ids, lengths, limits)
+            decoding = self.network.decoding(ids, lengths, self._limits(lengths))
             if beam == 1 and not length_penalty:
                 found = [[hypothesis] for hypothesis in greedy(decoding)]
             else:
@@ -137,6 +156,19 @@ class TextModel:
     def predict(self, texts: Sequence[str], beam: int = 1, length_penalty: float = 0.0) -> list[str]:
         """The best target for each text: greedy, unless `beam` is above 1."""
         return [best[0].text for best in self.search(texts, beam, 1, length_penalty)]
+
+    def align(self, text: str) -> Alignment:
+        """The greedy prediction for `text`, with the source tokens that the decoder looked at for each of its own."""
+        if self.architecture.attention == "none" or not (text := checked_text(text, "the text")):
+            raise ValueError("an alignment needs a text, and a model with attention")
+        source, lengths = pad([self.source.encode(text)])
+        (best,) = greedy(self.network.decoding(source, lengths, self._limits(lengths)))
+        with mg.nn.inference():
+            weights = self.network(source, lengths, *pad([best.tokens])).attention
+        return Alignment(weights.numpy()[0, :-1], self.source.split(text), self.target.vocabulary.decode(best.tokens))
+
+    def _limits(self, lengths: np.ndarray) -> np.ndarray:
+        return np.minimum(self.length_ratio * lengths, MAX_SYMBOLS).astype(np.int64) + 10
 
     def evaluate(self, pairs: Sequence[Pair], beam: int = 1, length_penalty: float = 0.0) -> ErrorRates:
         """Error rates over the distinct sources. A repeated source gives alternative references."""

@@ -5,15 +5,17 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import minigrad as mg
-from rnn.batching import Batches
+from rnn.data.batching import Batches
+from rnn.data.vocabulary import Vocabulary
 from rnn.text.model import Architecture, Side, TextModel
 from rnn.text.pairs import Pair
 from rnn.text.tokenizers import TOKENIZERS, default_tokenizer
-from rnn.training import fit
-from rnn.vocabulary import Vocabulary
+from rnn.training.fingerprints import digest
+from rnn.training.loop import fit
 
 MAX_VOCABULARY, MAX_BATCH_TOKENS = 50_000, 16384
 
@@ -29,9 +31,11 @@ class Settings:
     label_smoothing: float = 0.1
     teacher_forcing: float = 1.0
     precision: str = "float32"
+    accumulate: int = 1
+    patience: int | None = None
 
     def __post_init__(self) -> None:
-        mg.nn.check_sizes(epochs=self.epochs, batch_size=self.batch_size)
+        mg.nn.check_sizes(epochs=self.epochs, batch_size=self.batch_size, accumulate=self.accumulate)
         if not (0 <= self.dropout < 1 and 0 < self.lr < math.inf and 0 <= self.teacher_forcing <= 1):
             raise ValueError(
                 "dropout must be at least 0 and below 1, lr above 0, and teacher_forcing from 0 to 1, "
@@ -68,14 +72,20 @@ def train(
     source_tokens: str | None = None,
     target_tokens: str | None = None,
     on_best: Callable[[TextModel], None] | None = None,
+    state: Path | None = None,
+    resume: bool = False,
+    save_every: float = 120.0,
     **options: Any,
 ) -> TextModel:
     """The model of the epoch with the lowest token error on `dev`. `options` override fields of `Settings` and
-    `Architecture`."""
+    `Architecture`. The run is kept in the file `state`, and with `resume` goes on from it."""
     mg.zeros((), device=device)  # a missing GPU should fail before any work
     own = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
     settings = dataclasses.replace(default_settings(len(pairs)), **own)
+    if settings.patience is not None and (settings.patience < 1 or not dev):
+        raise ValueError("patience must be 1 or more, and needs dev pairs")
     architecture = Architecture(dropout=settings.dropout, attention=settings.attention, **options)
+    print(f"the first pair is {pairs[0][0][:60]!r} -> {pairs[0][1][:60]!r}", file=sys.stderr)
     source = _side("source", source_tokens, [s for s, _ in pairs], [s for s, _ in dev])
     target = _side("target", target_tokens, [t for _, t in pairs], [t for _, t in dev])
     examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
@@ -87,6 +97,8 @@ def train(
         f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate",
         file=sys.stderr,
     )
+    if state is not None and not resume and not mg.distributed.rank():
+        state.unlink(missing_ok=True)
     mg.precision(settings.precision)(fit)(
         model.network,
         Batches(examples, settings.batch_size, max_tokens=MAX_BATCH_TOKENS),
@@ -96,6 +108,17 @@ def train(
         ),
         validation=(lambda: model.evaluate(dev).token) if dev else None,
         optimizer=mg.optim.AdamW(parameters, settings.lr, betas=(0.9, 0.98), weight_decay=settings.weight_decay),
+        accumulate=settings.accumulate,
+        patience=settings.patience,
+        resume=state,
+        save_every=save_every,
+        settings={
+            "the training pairs": digest(map("\t".join, pairs)),
+            "the dev pairs": digest(map("\t".join, dev)),
+            **{"seed": seed, "source_tokens": source.tokenizer, "target_tokens": target.tokenizer},
+            **dataclasses.asdict(architecture),
+            **dataclasses.asdict(settings),
+        },
         checkpoint=None if on_best is None else partial(on_best, model),
     )
     return model

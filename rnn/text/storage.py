@@ -4,6 +4,7 @@ The weights are written first, under a name taken from their hash. Replacing `mo
 whole model at once.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -15,18 +16,24 @@ from typing import Any
 import safetensors.numpy
 
 import minigrad as mg
+from rnn.data.vocabulary import Vocabulary
 from rnn.text.model import Architecture, Side, TextModel
 from rnn.text.tokenizers import TOKENIZERS
-from rnn.vocabulary import Vocabulary
 
 FORMAT, VERSION = "minigrad-rnn text model", 1
-MANIFEST = "model.json"
+MANIFEST, TRAINING_STATE = "model.json", "training.safetensors"
 WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
-MAX_LENGTH_RATIO = 4000
+UNFINISHED = re.compile(rf"\.({MANIFEST}|{TRAINING_STATE}|{WEIGHTS.pattern})\.[0-9a-f]+\.partial")
+MAX_LENGTH_RATIO, MAX_MANIFEST_BYTES, MAX_WEIGHTS_BYTES = 4000, 64 << 20, 16 << 30
 
 
 def _weights_name(data: bytes) -> str:
     return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+
+
+def _check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{name} has {size:,} bytes, and the limit is {limit:,}")
 
 
 def save(model: TextModel, folder: str | os.PathLike[str]) -> None:
@@ -37,37 +44,51 @@ def save(model: TextModel, folder: str | os.PathLike[str]) -> None:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "weights": _weights_name(weights),
+        "weights": (name := _weights_name(weights)),
         "architecture": dataclasses.asdict(model.architecture),
         "length_ratio": model.length_ratio,
         "source": {"tokenizer": model.source.tokenizer, "tokens": model.source.vocabulary.tokens},
         "target": {"tokenizer": model.target.tokenizer, "tokens": model.target.vocabulary.tokens},
     }
-    mg.write_atomically(folder / str(manifest["weights"]), weights)
-    mg.write_atomically(folder / MANIFEST, json.dumps(manifest, ensure_ascii=False, indent=1).encode())
-    for path in folder.iterdir():
-        if WEIGHTS.fullmatch(path.name) and path.name != manifest["weights"]:
-            path.unlink()
-
-
-def _side(entry: dict[str, Any]) -> Side:
-    if entry["tokenizer"] not in TOKENIZERS or not all(isinstance(token, str) for token in entry["tokens"]):
-        raise ValueError("its tokenizer or tokens are not valid")
-    return Side(entry["tokenizer"], Vocabulary.from_tokens(entry["tokens"]))
+    text = json.dumps(manifest, ensure_ascii=False, indent=1).encode()
+    _check_size(MANIFEST, len(text), MAX_MANIFEST_BYTES)
+    _check_size(name, len(weights), MAX_WEIGHTS_BYTES)
+    mg.write_atomically(folder / name, weights)
+    mg.write_atomically(folder / MANIFEST, text)
+    for path in folder.iterdir():  # older weights, and what a killed run left
+        if UNFINISHED.fullmatch(path.name) or (WEIGHTS.fullmatch(path.name) and path.name != name):
+            path.unlink(missing_ok=True)
 
 
 def load(folder: str | os.PathLike[str], device: str = "cpu") -> TextModel:
-    """The model that `python -m rnn train` left in `folder`."""
+    """The model that `python -m rnn train` left in `folder`, or is still training there."""
     path = Path(folder, MANIFEST)
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no model: there is no {MANIFEST}")
     try:
-        model = _load(json.loads(path.read_bytes()), path.parent)
+        model = _load_latest(path)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         cause = f"it has no {error} entry" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {path}: {cause}") from None
     model.network.to(device)
     return model
+
+
+def _read(path: Path, limit: int) -> bytes:
+    _check_size(path.name, path.stat().st_size, limit)
+    if not path.is_file():
+        raise ValueError(f"{path.name} is not a regular file")
+    return path.read_bytes()
+
+
+def _load_latest(path: Path) -> TextModel:
+    """A save may remove the weights after the manifest was read. The new manifest then names others."""
+    tried = None
+    while (text := _read(path, MAX_MANIFEST_BYTES)) != tried:
+        with contextlib.suppress(FileNotFoundError):
+            return _load(json.loads(text), path.parent)
+        tried = text
+    raise ValueError("the weights file that it names is missing")
 
 
 def _load(manifest: Any, folder: Path) -> TextModel:
@@ -77,14 +98,24 @@ def _load(manifest: Any, folder: Path) -> TextModel:
         raise ValueError(f"it has format version {manifest['version']}, and this release reads {VERSION}; upgrade")
     if not WEIGHTS.fullmatch(manifest["weights"]) or not 0 <= manifest["length_ratio"] <= MAX_LENGTH_RATIO:
         raise ValueError("its weights or length_ratio entry is not valid")
-    if _weights_name((folder / manifest["weights"]).read_bytes()) != manifest["weights"]:
+    if _weights_name(_read(folder / manifest["weights"], MAX_WEIGHTS_BYTES)) != manifest["weights"]:
         raise ValueError(f"{manifest['weights']} is damaged: its contents do not match the hash in its name")
     weights, architecture = mg.load(folder / manifest["weights"]), Architecture(**manifest["architecture"])
     source, target = _side(manifest["source"]), _side(manifest["target"])
     # Sizes are checked against the file before anything of those sizes is allocated.
-    embedded = (len(source.vocabulary) + len(target.vocabulary)) * architecture.embedding_size
-    if embedded + architecture.layers * architecture.hidden_size**2 > sum(w.size for w in weights.values()):
+    if architecture.fewest_weights(len(source.vocabulary), len(target.vocabulary)) > sum(
+        w.size for w in weights.values()
+    ):
         raise ValueError("it declares a larger model than its weights hold")
+    state = mg.get_rng_state()
     model = TextModel(architecture, source, target, manifest["length_ratio"])
+    mg.set_rng_state(state)  # loading should not change a run's random numbers
     model.network.eval().load_state_dict(weights)
     return model
+
+
+def _side(entry: dict[str, Any]) -> Side:
+    tokenizer, tokens = entry["tokenizer"], entry["tokens"]
+    if tokenizer not in TOKENIZERS or not isinstance(tokens, list) or re.search(r"[^\S ]", "".join(tokens)):
+        raise ValueError("its tokenizer or tokens are not valid")
+    return Side(tokenizer, Vocabulary.from_tokens(tokens))

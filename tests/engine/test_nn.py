@@ -22,7 +22,7 @@ def test_parameters_are_found_named_and_counted_once():
     assert not model.eval().more["stack"][0][2].training
     twin = copy.deepcopy(model).astype("float64")
     assert twin.again is twin.first.weight and (twin.again.dtype, model.again.dtype) == (mg.float64, mg.float32)
-    assert "first: Linear(weight: (3, 2), bias: (3,))" in repr(model)
+    assert "first: Linear(in_features=2, out_features=3, weight: (3, 2), bias: (3,))" in repr(model)
 
 
 @pytest.mark.parametrize(
@@ -157,10 +157,10 @@ def test_init():
 def test_save_and_load(tmp_path):
     path, state = tmp_path / "w.safetensors", {"a": normal(3, 4).T, "b": mg.tensor(2), "c": np.ones(0, bool)}
     mg.save(state, path)
-    with pytest.raises(TypeError, match="cannot save 'a'"):
+    with pytest.raises(TypeError, match="'a' holds <U4"):
         mg.save({"a": "text"}, path)
     np.testing.assert_equal(mg.load(path), {name: np.asarray(value) for name, value in state.items()})
     assert list(tmp_path.iterdir()) == [path]
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(ValueError, match="not a readable safetensors file"):
+    with pytest.raises(ValueError, match="not a readable safetensors"):
         mg.load(path)

@@ -6,7 +6,7 @@ import pytest
 
 import minigrad as mg
 import rnn
-from rnn.vocabulary import END, PAD, START
+from rnn.data.vocabulary import END, PAD, START
 from tests.helpers import normal
 from tests.recurrent.test_seq2seq import MODELS, SOURCES, every_model
 

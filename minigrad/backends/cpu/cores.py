@@ -6,10 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def allowed_cores() -> set[int]:
+    """The cores of the affinity mask."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores of the affinity mask, or fewer under a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, *_quotas(root), math.inf)))
+    """How many cores are allowed, or fewer under a container's CPU quota."""
+    return max(1, math.ceil(min([len(allowed_cores()), *_quotas(root)])))
 
 
 def _quotas(root: Path) -> list[float]:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 import minigrad as mg
 from minigrad import Tensor, tree
-from rnn.batching import pad
+from rnn.data.batching import pad
 
 # A call costs about as much as a step on this many rows, and steps past a row's end are wasted.
 ROWS_PER_CALL, MOST_STEPS_PER_CALL = 2048, 16
@@ -38,6 +38,8 @@ class Decoding(NamedTuple):
 
 
 class Hypothesis(NamedTuple):
+    """One result of a search."""
+
     tokens: list[int]
     """Without the start and end tokens."""
     score: float

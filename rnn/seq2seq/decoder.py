@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 import minigrad as mg
 from minigrad import Tensor, TensorLike, tree
 from minigrad.nn import Dropout, Embedding, Linear, Module
-from rnn.attention import Attention, Memory
-from rnn.batching import lengths_of, without_padding
-from rnn.cells import Cell, prepare
-from rnn.layers import Recurrent, as_layer
-from rnn.search import Decoding
-from rnn.state import LayerState
-from rnn.vocabulary import END, PAD, START
+from rnn.data.batching import lengths_of, without_padding
+from rnn.data.vocabulary import END, PAD, START
+from rnn.recurrence.cells import Cell, prepare
+from rnn.recurrence.layers import Recurrent, as_layer
+from rnn.recurrence.state import LayerState
+from rnn.seq2seq.attention import Attention, Memory
+from rnn.seq2seq.search import Decoding
 
 States = tuple[tree.Tree, ...]
 """A cell state for each layer."""
@@ -24,6 +24,8 @@ Features = tuple[Tensor, LayerState, Tensor | None]
 
 
 class Decoded(NamedTuple):
+    """What a decoder computes for given tokens."""
+
     logits: Tensor
     """(batch, time, vocabulary size). They mean nothing at padded steps."""
     state: LayerState

@@ -5,9 +5,9 @@ from typing import Any
 import minigrad as mg
 from minigrad import tree
 from minigrad.nn import Module
-from rnn.cells import Cell, prepare
-from rnn.layers import Recurrent, as_layer
-from rnn.state import LayerState
+from rnn.recurrence.cells import Cell, prepare
+from rnn.recurrence.layers import Recurrent, as_layer
+from rnn.recurrence.state import LayerState
 
 
 class Stream:
@@ -37,6 +37,9 @@ class Stream:
     def state(self) -> Any:
         """A copy of the state: a `LayerState`, or for a cell, its own kind."""
         return self._states()[0] if self._is_cell else LayerState(self._states())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self._layer.cells[0] if self._is_cell else self._layer, self.state)
 
     def _trace(self, x: tree.Tree) -> None:
         rewirings, parameters = Module.rewirings, self._layer.parameters()

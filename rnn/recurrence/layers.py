@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 import minigrad as mg
 from minigrad import tree
 from minigrad.nn import Module, Parameter
-from rnn.cells import Cell, GRUCell, LSTMCell, RNNCell
-from rnn.state import LayerState
-from rnn.unrolling import unroll
+from rnn.recurrence.cells import Cell, GRUCell, LSTMCell, RNNCell
+from rnn.recurrence.state import LayerState
+from rnn.recurrence.unrolling import unroll
 
 
 class Recurrent(Module):

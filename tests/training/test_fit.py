@@ -38,6 +38,20 @@ def test_batches_hold_each_example_once_with_little_padding():
     assert {frozenset(b[2]) for b in first} != {frozenset(b[2]) for b in second}
 
 
+def test_chunks_and_windows():
+    np.testing.assert_equal(
+        rnn.chunks(range(8), 2, 2), [([[0, 1], [3, 4]], [[1, 2], [4, 5]]), ([[2], [5]], [[3], [6]])]
+    )
+    before, after = rnn.windows(series := normal(6, 2), 3, 2)
+    np.testing.assert_equal((before, after), ([series[:3], series[1:4]], [series[3:5], series[4:]]))
+    np.testing.assert_equal(
+        list(rnn.Batches(list(zip(before, after)), shuffle=False, with_lengths=False)), [(before, after)]
+    )
+    for too_short in lambda: rnn.chunks([1, 2], 2, 1), lambda: rnn.windows([1, 2], 2):
+        with pytest.raises(ValueError, match=r"(not|of) 2$"):
+            too_short()
+
+
 def test_error_rates_use_the_nearest_reference():
     assert rnn.error_rates([[1, 2], [1, 2, 3]], [[[9], [1, 2]], [[7, 7, 7], [1, 2, 4, 5]]]) == (0.5, 2 / 6)
     with pytest.raises(TypeError, match="list of references"):
@@ -76,14 +90,49 @@ def test_fit_keeps_and_saves_the_best_epoch(tmp_path):
 
 def test_a_nan_loss_stops_training_and_spares_the_checkpoint(tmp_path):
     model, batches, fit = line_fit()
-    with pytest.raises(FloatingPointError, match="epoch 2, batch 1"):
+    with pytest.raises(FloatingPointError, match="epoch 2, step 1"):
         fit(epochs=2, validation=lambda: batches[0][0].fill(np.nan) or 1, checkpoint=tmp_path / "best")
     np.testing.assert_equal(mg.load(tmp_path / "best"), model.state_dict())
 
 
-def test_an_rnns_gradient_vanishes_sooner_than_an_lstms():
-    lstm = rnn.LSTMCell(3, 16)
-    lstm.bias_hh.assign(np.repeat([0, 3, 0, 0], 16))
+def test_weights_that_overflow_are_not_saved(tmp_path):
+    model = mg.nn.Linear(1, 1)
+    optimizer, loss = mg.optim.SGD(model.parameters(), lr=1e38), lambda x: model(x).sum()
+    with pytest.raises(FloatingPointError, match="no longer finite"):
+        rnn.fit(model, [([[100.0]],)], loss=loss, optimizer=optimizer, clip=None, checkpoint=tmp_path / "best")
+    assert not (tmp_path / "best").exists()
+
+
+def test_early_stopping():
+    (_, _, fit), scores = line_fit(), iter([3, 2, 4, 1, 1, 5, 0])
+    assert [epoch.validation for epoch in fit(epochs=9, patience=2, validation=scores.__next__)] == [3, 2, 4, 1, 1, 5]
+
+
+@pytest.mark.parametrize("kind", ["mean", "sum", "pair", "rows"])
+def test_accumulated_batches_equal_one_large_batch(kind):
+    x, y, mask = normal(10, 4, 2), normal(10, 4, 1), normal(10, 4) > 0
+
+    def train(edges, accumulate):
+        mg.seed(0)
+        model = mg.nn.Linear(2, 1)
+
+        def loss(x, y, mask):
+            if kind == "rows":
+                return ((model(x) - y) ** 2).mean()
+            value = mg.nn.mse_loss(model(x), y, mask=mask, reduction="sum" if kind == "sum" else "mean")
+            return (2 * value, mask.sum()) if kind == "pair" else value
+
+        batches = list(zip(*(np.split(array, edges) for array in (x, y, mask))))
+        options = {"optimizer": mg.optim.SGD(model.parameters(), 0.01), "clip": None, "progress": False}
+        last = rnn.fit(model, batches, loss=loss, epochs=3, accumulate=accumulate, validation=batches, **options)[-1]
+        return *model.parameters(), last.loss, last.validation
+
+    assert_close(train([1, 7], 4), train([], 1), 1e-5)
+
+
+@pytest.mark.parametrize("kind", [rnn.LSTMCell, rnn.GRUCell, rnn.PeepholeLSTMCell])
+def test_an_rnns_gradient_vanishes_sooner_than_a_gated_cells(kind):
+    lstm = kind(3, 16, forget_bias=3)
     plain, gated = (plots.gradient_norms(cell, normal(4, 40, 3)) for cell in (rnn.RNNCell(3, 16), lstm))
     assert plain[-1] == gated[-1] == pytest.approx(4)
     assert plain[0] < 1e-4 * gated[0]

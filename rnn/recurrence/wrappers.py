@@ -2,7 +2,7 @@
 
 import minigrad as mg
 from minigrad import Tensor, tree
-from rnn.cells import Cell, GatedCell
+from rnn.recurrence.cells import Cell, GatedCell
 
 Stepped = tuple[tree.Tree, tree.Tree]
 

@@ -67,7 +67,8 @@ class Batches:
 
     An example is a tuple of fields. In a batch, each sequence field becomes two arrays, as from `pad`, and each
     number field becomes one. So (source, target) examples give (source, lengths, target, lengths). A batch has
-    `batch_size` rows, or fewer if it would exceed `max_tokens` with its padding.
+    `batch_size` rows, or fewer if it would exceed `max_tokens` with its padding. Where no field needs padding,
+    `with_lengths=False` leaves the lengths out.
     """
 
     def __init__(
@@ -77,11 +78,14 @@ class Batches:
         *,
         shuffle: bool = True,
         max_tokens: int | None = None,
+        with_lengths: bool = True,
     ) -> None:
         mg.nn.check_sizes(batch_size=batch_size)
         if not len(examples) or len(set(map(len, examples))) != 1:
             raise ValueError("there must be one or more examples, each with the same number of fields")
-        self._fields = [_Column(field) if np.ndim(field[0]) else np.array(field) for field in zip(*examples)]
+        self._fields = [
+            _Column(field) if with_lengths and np.ndim(field[0]) else np.array(field) for field in zip(*examples)
+        ]
         self._count, self._shuffle = len(examples), shuffle
         self._keys = [field.lengths for field in reversed(self._fields) if isinstance(field, _Column)]
         longest = np.max([np.ones(self._count, np.int64), *self._keys], axis=0)

@@ -7,6 +7,8 @@ Tokens = Sequence[Hashable]
 
 
 class ErrorRates(NamedTuple):
+    """The share of wrong sequences, and the edits for each token."""
+
     sequence: float
     """The share of predictions that match none of their references. For pronunciations: word error."""
     token: float

@@ -90,6 +90,13 @@ class GatedCell(Cell):
         bound = 1 / math.sqrt(self.hidden_size)
         return mg.nn.init.uniform(Parameter(np.zeros(shape)), -bound, bound)
 
+    def _open_second_gate(self, amount: float) -> None:
+        """In an LSTM and a GRU alike, that is the gate which keeps the old state."""
+        if amount:
+            if self.bias_hh is None:
+                raise ValueError("forget_bias needs bias=True")
+            self.bias_hh.assign(self.bias_hh + amount * (np.arange(len(self.bias_hh)) // self.hidden_size == 1))
+
     @property
     def _bias(self) -> Tensor | None:
         return None if self.bias_ih is None or self.bias_hh is None else self.bias_ih + self.bias_hh
@@ -144,10 +151,12 @@ class GRUGates(NamedTuple):
 
 
 class GRUCell(GatedCell):
-    """A gated recurrent unit. x is (batch, input_size); h and the output are (batch, hidden_size)."""
+    """A gated recurrent unit. x is (batch, input_size); h and the output are (batch, hidden_size). `forget_bias` is
+    added to the update gate's first bias: the cell starts out remembering about exp(forget_bias) steps."""
 
-    def __init__(self, input_size: int, hidden_size: int, *, bias: bool = True) -> None:
+    def __init__(self, input_size: int, hidden_size: int, *, bias: bool = True, forget_bias: float = 0.0) -> None:
         super().__init__(input_size, hidden_size, 3, bias)
+        self._open_second_gate(forget_bias)
 
     def gates(self, x: Tensor, state: Tensor) -> GRUGates:
         x_reset, x_update, x_new = mg.split(linear(x, self.weight_ih, self.bias_ih), 3, axis=-1)
@@ -176,12 +185,15 @@ class LSTMGates(NamedTuple):
 
 class LSTMCell(GatedCell):
     """Long short-term memory. x is (batch, input_size), the state is an `LSTMState`, and the output is its h.
-    With `proj_size`, h is projected down to that size."""
+    With `proj_size`, h is projected down to that size. `forget_bias` is added to the forget gate's first bias."""
 
-    def __init__(self, input_size: int, hidden_size: int, *, bias: bool = True, proj_size: int = 0) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, *, bias: bool = True, proj_size: int = 0, forget_bias: float = 0.0
+    ) -> None:
         if proj_size:
             check_sizes(proj_size=proj_size)
         super().__init__(input_size, hidden_size, 4, bias, proj_size)
+        self._open_second_gate(forget_bias)
         self.proj_size = proj_size
         self.weight_hr = self._parameter(proj_size, hidden_size) if proj_size else None
 
@@ -209,8 +221,8 @@ class LSTMCell(GatedCell):
 class LayerNormLSTMCell(LSTMCell):
     """An `LSTMCell` that normalises both projections, and the memory on its way out (Ba et al., 2016)."""
 
-    def __init__(self, input_size: int, hidden_size: int, *, bias: bool = True, proj_size: int = 0) -> None:
-        super().__init__(input_size, hidden_size, bias=bias, proj_size=proj_size)
+    def __init__(self, input_size: int, hidden_size: int, *, bias: bool = True, **options: Any) -> None:
+        super().__init__(input_size, hidden_size, bias=bias, **options)
         self.norm_ih, self.norm_hh = (mg.nn.LayerNorm(4 * hidden_size, bias=False) for _ in range(2))
         self.norm_c = mg.nn.LayerNorm(hidden_size, bias=bias)
 
@@ -226,8 +238,8 @@ class PeepholeLSTMCell(LSTMCell):
     """An `LSTMCell` whose gates also see the memory: the input and forget gates the old one, and the output
     gate the new one (Gers and Schmidhuber, 2000)."""
 
-    def __init__(self, input_size: int, hidden_size: int, *, bias: bool = True, proj_size: int = 0) -> None:
-        super().__init__(input_size, hidden_size, bias=bias, proj_size=proj_size)
+    def __init__(self, input_size: int, hidden_size: int, **options: Any) -> None:
+        super().__init__(input_size, hidden_size, **options)
         self.weight_ci, self.weight_cf, self.weight_co = (self._parameter(hidden_size) for _ in range(3))
 
     def gates(self, x: Tensor, state: LSTMState) -> LSTMGates:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import minigrad as mg
 from minigrad import Tensor, TensorLike, tree
-from rnn.cells import LSTMState
+from rnn.recurrence.cells import LSTMState
 
 
 class LayerState:

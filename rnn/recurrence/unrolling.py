@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 import minigrad as mg
 from minigrad import Tensor, tree
-from rnn.cells import Cell, GatedCell, prepare
+from rnn.recurrence.cells import Cell, GatedCell, prepare
 
 
 def unroll(

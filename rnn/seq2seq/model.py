@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 import minigrad as mg
 from minigrad import Tensor, TensorLike, tree
 from minigrad.nn import Dropout, Embedding, Linear, Module
-from rnn.batching import lengths_of, without_padding
-from rnn.cells import Cell
-from rnn.decoder import Decoded, Decoder, States
-from rnn.layers import Recurrent, as_layer
-from rnn.search import Decoding
-from rnn.state import LayerState
+from rnn.data.batching import lengths_of, without_padding
+from rnn.recurrence.cells import Cell
+from rnn.recurrence.layers import Recurrent, as_layer
+from rnn.recurrence.state import LayerState
+from rnn.seq2seq.decoder import Decoded, Decoder, States
+from rnn.seq2seq.search import Decoding
 
 
 def _joined(state: LayerState) -> States:

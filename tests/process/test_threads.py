@@ -9,7 +9,7 @@ import pytest
 
 import minigrad as mg
 import rnn
-from tests.helpers import ROOT, assert_close, normal, python
+from tests.helpers import ROOT, assert_close, normal, python, write_words
 
 ADD = "import minigrad as mg; print((mg.tensor(2.0) + 3).item())"
 
@@ -34,6 +34,40 @@ def test_threads_share_a_model_while_another_trains():
     for y in (y for job in inferred for y in job.result()):
         assert not y.requires_grad
         assert_close(y, wanted)
+
+
+def test_serving_from_threads_takes_flat_memory():
+    script = """
+import resource, minigrad as mg, rnn
+from concurrent.futures import ThreadPoolExecutor
+shared, own, x = rnn.LSTM(32, 64), rnn.GRU(32, 64), mg.randn((16, 20, 32))
+def work(i):
+    mg.no_grad()(shared)(x) if i % 9 else own(x)[0].sum().backward()
+with ThreadPoolExecutor(9) as pool:
+    for _ in range(2):
+        list(pool.map(work, range(900)))
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    first, second = map(int, python("-c", script).stdout.split())
+    assert second - first < 20_000  # kilobytes; keeping each output would take 70,000
+
+
+def test_far_more_threads_than_cores_in_two_trainings_at_once(tmp_path):
+    """As under a CPU quota, workers are descheduled at any moment."""
+    script = """
+import os, sys, minigrad, rnn.cli
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+minigrad.set_num_threads(8)
+sys.exit(rnn.cli.main(sys.argv[1:]))
+"""
+    pairs = write_words(tmp_path / "pairs.tsv", 300)
+
+    def train(out):
+        assert python("-c", script, "train", pairs, "--out", tmp_path / out, "--epochs", 1).returncode == 0
+        return (tmp_path / out / "model.json").read_bytes()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert len(set(pool.map(train, "ab"))) == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

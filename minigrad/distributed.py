@@ -1,0 +1,195 @@
+"""Data-parallel training on MPI. Without a launcher such as `mpiexec`, there is one rank and nothing is sent.
+
+Every exchange begins with `gather`, and a rank that exits takes part in a last one. So the others learn that it has
+gone, and end too instead of waiting for it.
+"""
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.backends.cpu.cores import allowed_cores, usable_cores
+from minigrad.backends.cpu.threads import get_num_threads, set_num_threads
+from minigrad.nn.module import Parameter
+from minigrad.tape import Setting, mode
+from minigrad.tensors import tensor
+
+__all__ = ["all_reduce_gradients", "alone", "broadcast", "broadcast_parameters", "gather", "leave", "rank", "size"]
+
+SIZE_VARIABLES, RANK_VARIABLE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"), "PMIX_RANK"
+
+
+class _Gone(NamedTuple):
+    """What a rank sends when it leaves."""
+
+    error: str | None
+
+
+class _Job:
+    world: Any = None
+    has_looked = has_ended = False
+
+
+def _launched() -> int:
+    return max(int(os.environ.get(name) or 1) for name in SIZE_VARIABLES)
+
+
+@atexit.register
+def _end_the_job_after_an_early_failure() -> None:
+    """The others would wait forever for this rank to join. A launcher ends them only if it dies by a signal."""
+    if not _Job.has_looked and _launched() > 1 and hasattr(sys, "last_value") and not sys.flags.inspect:
+        sys.stdout.flush()
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _world() -> Any:
+    """The job's communicator, or None for a lone process."""
+    if mode.is_alone:
+        return None
+    if not _Job.has_looked:
+        _Job.world = _join(_launched()) if _launched() > 1 or RANK_VARIABLE in os.environ else None
+        _Job.has_looked = True
+    return _Job.world
+
+
+def _join(launched: int) -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise OSError(f"this process was started as an MPI rank, which needs the extra mpi: {error}") from None
+    if MPI.COMM_WORLD.size < launched:
+        raise OSError(
+            f"{launched} ranks were started, but mpi4py sees {MPI.COMM_WORLD.size}: use its own MPI's launcher"
+        )
+    if MPI.COMM_WORLD.size == 1:
+        return None
+    world, cores, report = MPI.COMM_WORLD.Dup(), allowed_cores(), sys.excepthook
+    neighbours = world.Split_type(MPI.COMM_TYPE_SHARED).allgather(cores)
+    set_num_threads(max(1, min(get_num_threads(), usable_cores() // sum(bool(cores & own) for own in neighbours))))
+
+    def report_and_abort(*error: Any) -> None:
+        report(*error)
+        sys.stderr.flush()
+        world.Abort(1)
+
+    def become_alone() -> None:
+        _Job.world, sys.excepthook = None, report
+
+    sys.excepthook = report_and_abort
+    atexit.register(lambda: None if MPI.Is_finalized() else leave())
+    # A rank's child processes are not ranks.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=become_alone)
+    for name in *SIZE_VARIABLES, RANK_VARIABLE:
+        os.environ.pop(name, None)
+    return world
+
+
+def alone() -> Any:
+    """A context in which this thread acts as the only rank, for instance to train a model of its own."""
+    return Setting("is_alone", True)
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return 0 if (world := _world()) is None else world.rank
+
+
+def size() -> int:
+    """The number of ranks."""
+    return 1 if (world := _world()) is None else world.size
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's `value`, in order, on every rank. If a rank has left, this one exits with status 1."""
+    if (world := _world()) is None:
+        return [value]
+    if not _Job.has_ended:
+        values = world.allgather(value)
+        if not any(isinstance(own, _Gone) for own in values):
+            return values
+    _Job.has_ended = True
+    raise SystemExit(1)
+
+
+def leave(error: str | None = None) -> None:
+    """End this rank's part in the job, as exiting does. The first rank that has an `error` prints it."""
+    if _Job.world is not None and not _Job.has_ended:
+        _Job.has_ended, values = True, _Job.world.allgather(_Gone(error))
+        gone = {i: own.error for i, own in enumerate(values) if isinstance(own, _Gone)}
+        if error is None and len(gone) < len(values):
+            error = f"error: rank {_Job.world.rank} ended while others were still training"
+        if _Job.world.rank != min(gone, key=lambda i: gone[i] is None):
+            return
+    if error is not None:
+        print(error, file=sys.stderr, flush=True)
+
+
+def broadcast(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    return gather(None if rank() else value)[0]
+
+
+@contextmanager
+def _exchange(parameters: list[Parameter], note: Any) -> Iterator[list[Any]]:
+    """Yields every rank's `note`. Inside, the others are bound to wait for this rank, so a failure must abort them."""
+    try:
+        shapes, notes = zip(*gather(([(p.shape, p.dtype.str) for p in parameters], note)))
+        if all(own == shapes[0] for own in shapes):
+            yield list(notes)
+            return
+    except (Exception, KeyboardInterrupt):
+        sys.excepthook(*sys.exc_info())
+        _world().Abort(1)
+    raise ValueError("the ranks' parameters differ in number, shape or dtype")
+
+
+def _parts(flat: np.ndarray, parameters: list[Parameter]) -> list[np.ndarray]:
+    parts = np.split(flat, np.cumsum([p.size for p in parameters], dtype=np.int64))
+    return [part.reshape(p.shape) for part, p in zip(parts, parameters)]
+
+
+def broadcast_parameters(parameters: Iterable[Parameter]) -> None:
+    """Give every rank the values that rank 0's parameters have."""
+    if (world := _world()) is None:
+        return
+    parameters = list(parameters)
+    with _exchange(parameters, None):
+        for dtype in dict.fromkeys(p.dtype for p in parameters):
+            alike = [p for p in parameters if p.dtype == dtype]
+            world.Bcast(flat := np.concatenate([p.numpy().ravel() for p in alike]))
+            for p, values in zip(alike, _parts(flat, alike)):
+                p.assign(values)
+
+
+def all_reduce_gradients(parameters: Iterable[Parameter], count: float = 1, *, is_sum: bool = False) -> float:
+    """Make each `grad` the mean over all ranks' tokens, and return their number.
+
+    This rank's gradients are those of a mean over `count` tokens, or with `is_sum`, of their sum. A `grad` stays None
+    only if it is None on every rank.
+    """
+    parameters, world, weight = list(parameters), _world(), 1.0 if is_sum else float(count)
+    if world is None:
+        for p in parameters if is_sum and count else ():
+            p.grad = None if p.grad is None else p.grad / count
+        return count
+    from mpi4py import MPI
+
+    with _exchange(parameters, (float(count), [p.grad is not None for p in parameters])) as notes:
+        counts, present = zip(*notes)
+        used = [p for p, *flags in zip(parameters, *present) if any(flags)]
+        flat = np.zeros(sum(p.size for p in used), np.result_type(np.float32, *{p.dtype for p in used}))
+        parts = _parts(flat, used)
+        for p, part in zip(used, parts):
+            if p.grad is not None and weight:
+                np.multiply(p.grad.numpy(), weight / (sum(counts) or 1), out=part)
+        world.Allreduce(MPI.IN_PLACE, flat)
+    for p, part in zip(used, parts):
+        p.grad = tensor(part, p.dtype, p.device)
+    return sum(counts)

@@ -1,0 +1,83 @@
+"""Forecasts a seasonal series with gaps, many steps ahead. The defaults suit weekly data such as Mauna Loa's CO2."""
+
+import argparse
+import csv
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+import minigrad as mg
+import rnn
+
+
+def read_series(path: Path) -> np.ndarray:
+    """The second of two columns, below a header. An empty value becomes NaN."""
+    values: list[float] = []
+    rows = csv.reader(path.read_text("utf-8-sig").splitlines())
+    for row in (row for row in rows if "".join(row).strip()):
+        try:
+            _, value = row
+            values.append(float(value.strip() or "nan") if values else np.nan)
+        except ValueError:
+            raise SystemExit(f"{path}, line {rows.line_num}: expected a time, a comma and a number: {row}") from None
+    return np.array(values[1:])
+
+
+def relative_windows(series: np.ndarray, past: int, future: int) -> tuple[np.ndarray, np.ndarray]:
+    """Windows that end on a known value, measured from it, since a trend leaves the range that training saw."""
+    before, after = rnn.windows(series, past, future)
+    is_usable = ~np.isnan(before[:, -1])
+    return (before - before[:, -1:])[is_usable], (after - before[:, -1:])[is_usable]
+
+
+class Forecaster(mg.nn.Module):
+    def __init__(self, future: int, scale: float) -> None:
+        self.layer, self.head, self.scale = rnn.GRU(2, 32, forget_bias=1), mg.nn.Linear(32, future), scale
+
+    def forward(self, before: np.ndarray) -> mg.Tensor:
+        """(batch, past) -> (batch, future). A missing value enters as 0, beside a flag that says so."""
+        x = np.stack([np.nan_to_num(before) / self.scale, np.isnan(before)], axis=-1)
+        return self.head(rnn.summary(self.layer(x)[1])) * self.scale
+
+    def loss(self, before: np.ndarray, after: np.ndarray) -> mg.Tensor:
+        return mg.nn.l1_loss(self(before), after, mask=~np.isnan(after))
+
+
+def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("series", type=Path, help="a CSV file: a header, then a time and a value, evenly spaced")
+    parser.add_argument(
+        "--season", type=int, default=52, help="steps in a cycle. The model sees two, and predicts half"
+    )
+    parser.add_argument("--epochs", type=int, default=30)
+    options = parser.parse_args(arguments)
+
+    series, season = read_series(options.series), options.season
+    past, future, edges = 2 * season, season // 2, [0, len(series) * 7 // 10, len(series) * 8 // 10, len(series)]
+    # Each part's targets lie wholly after those of the part before. Its inputs may look back.
+    train, dev, test = (relative_windows(series[max(a - past, 0) : b], past, future) for a, b in pairwise(edges))
+    mg.seed(0)
+    model = Forecaster(future, scale=float(np.nanstd(train[0])))
+    batches = rnn.Batches(list(zip(*train)), batch_size=32, with_lengths=False)
+    optimizer = mg.optim.AdamW(model.parameters(), lr=0.01)
+    rnn.fit(model, batches, epochs=options.epochs, validation=[dev], optimizer=optimizer, progress=False)
+
+    before, after = test
+    a_season_ago = before[:, season : season + future]
+    forecasts = {
+        "GRU": model(before).numpy(),
+        "seasonal naive": a_season_ago,
+        "seasonal naive with drift": a_season_ago
+        + np.nanmean(before[:, season:] - before[:, :season], 1, keepdims=True),
+    }
+    is_known = ~np.isnan(after + sum(forecasts.values()))
+    errors = {name: float(abs(values - after)[is_known].mean()) for name, values in forecasts.items()}
+    for name, error in errors.items():
+        print(f"{name}: mean absolute error {error:.3f} over the next {future} steps")
+    return errors
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Cells, the loop that unrolls one, and layers of them."""

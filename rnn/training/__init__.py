@@ -1,0 +1,1 @@
+"""The training loop, what it saves to resume from, and metrics."""

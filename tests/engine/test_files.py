@@ -1,0 +1,81 @@
+"""Weight files."""
+
+import io
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minigrad as mg
+
+ARRAYS = {"file": np.arange(6, dtype=np.float16).reshape(2, 3), "a/b.c": np.array(7), "none": np.zeros((0, 2))}
+NAMES = ["w.safetensors", "w.npz"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_round_trip(tmp_path, name):
+    mg.save(ARRAYS, tmp_path / name)
+    np.testing.assert_equal(mg.load(tmp_path / name), ARRAYS)
+
+
+def test_numpy_reads_and_writes_the_same_npz(tmp_path):
+    mg.save(ARRAYS, tmp_path / "ours.npz")
+    np.testing.assert_equal(dict(np.load(tmp_path / "ours.npz")), ARRAYS)
+    np.savez_compressed(tmp_path / "theirs.npz", w=ARRAYS["file"].T.astype(">f4"))
+    assert mg.tensor(mg.load(tmp_path / "theirs.npz")["w"]).numpy().tolist() == ARRAYS["file"].T.tolist()
+
+
+class Marker:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_no_pickle_is_loaded(tmp_path):
+    marker = Marker(tmp_path / "ran")
+    (tmp_path / "plain").write_bytes(pickle.dumps(marker))
+    np.savez(tmp_path / "objects.npz", w=np.array([marker]))
+    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("model/data.pkl", pickle.dumps(marker))
+    for name in "plain", "objects.npz", "model.pt":
+        with pytest.raises(ValueError, match=r"readable.*pickle"):
+            mg.load(tmp_path / name)
+    assert not marker.path.exists()
+
+
+def test_declared_sizes_are_not_believed(tmp_path, monkeypatch):
+    np.lib.format.write_array_header_1_0(
+        header := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": (2**50,)}
+    )
+    with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
+        archive.writestr("w.npy", header.getvalue())
+    with pytest.raises(ValueError, match="not a readable"):
+        mg.load(tmp_path / "huge.npz")
+    monkeypatch.setattr("minigrad.serialize.ALWAYS_UNPACKED", 1000)
+    np.savez_compressed(tmp_path / "packed.npz", w=np.zeros(10**6))
+    with pytest.raises(ValueError, match="would unpack to"):
+        mg.load(tmp_path / "packed.npz")
+
+
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=150)
+@given(st.integers(0, 900), st.integers(0, 900), st.binary(max_size=3))
+def test_a_damaged_file_gives_numbers_or_a_refusal(tmp_path, name, start, removed, inserted):
+    if not (tmp_path / name).exists():
+        mg.save(ARRAYS, tmp_path / name)
+    data = (tmp_path / name).read_bytes()
+    start %= len(data)
+    (tmp_path / "damaged").write_bytes(
+        data[:start] + inserted + data[start + (removed % 2 * removed or len(inserted)) :]
+    )
+    try:
+        assert all(array.dtype.kind in "fiub" for array in mg.load(tmp_path / "damaged").values())
+    except ValueError as error:
+        assert "damaged is not a readable" in str(error)

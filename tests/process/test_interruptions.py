@@ -1,0 +1,119 @@
+"""Signals and full disks, with real processes."""
+
+import multiprocessing
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import minigrad as mg
+import rnn
+from rnn.cli import main
+from tests.helpers import ROOT, SMALL, write_words
+
+# A forked child has its kernels loaded, so it spends its life in training.
+forked = multiprocessing.get_context("fork").Process
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
+
+
+@pytest.fixture
+def command(tmp_path):
+    """A `train` command that lacks only its folder, and the manifest that it gives when undisturbed."""
+    pairs = write_words(tmp_path / "pairs.tsv", 200)
+    words = ["train", str(pairs), *SMALL, "--dropout=0.2", "--batch-size=16", "--epochs=20", "--resume", "--out"]
+    assert main([*words, str(tmp_path / "calm")]) == 0
+    return words, (tmp_path / "calm/model.json").read_bytes()
+
+
+def wait_for_saves(folder, count):
+    def stamp():
+        return (path := folder / "training.safetensors").exists() and path.stat().st_mtime_ns
+
+    deadline = time.monotonic() + 60
+    for _ in range(count):
+        last = stamp()
+        while stamp() == last:
+            assert time.monotonic() < deadline
+            time.sleep(0.0005)
+
+
+def test_a_run_killed_at_20_random_moments_ends_with_the_same_weights(command, tmp_path):
+    (words, wanted), rng, folder = command, random.Random(0), tmp_path / "killed"
+    for _ in range(20):
+        (child := forked(target=main, args=([*words, str(folder), "--save-every=0"],))).start()
+        wait_for_saves(folder, rng.randrange(8))
+        time.sleep(rng.uniform(0, 0.01))
+        child.kill()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+        if (folder / "model.json").exists():
+            assert len(rnn.load(folder).predict(["abc"])) == 1
+    assert (folder / "model.json").exists()
+    assert main([*words, str(folder)]) == 0
+    assert (folder / "model.json").read_bytes() == wanted  # it holds the weights' hash
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_ctrl_c_and_then_a_full_disk_lose_nothing(command, tmp_path, capfd):
+    (words, wanted), folder = command, tmp_path / "stopped"
+    words = [*words, str(folder)]
+    with subprocess.Popen([sys.executable, "-m", "rnn", *words, "--save-every=0"], cwd=ROOT) as process:
+        wait_for_saves(folder, 20)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130 and capfd.readouterr().err.endswith("interrupted\n")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def with_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        sys.exit(main(words))
+
+    (child := forked(target=with_little_room)).start()
+    child.join()
+    assert child.exitcode == 1 and "File too large" in capfd.readouterr().err
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    assert main(words) == 0 and (folder / "model.json").read_bytes() == wanted
+
+
+def test_ctrl_c_reaches_a_long_loop():
+    """The loop has hours of arithmetic."""
+
+    def loop():
+        w, h = mg.randn((2048, 2048)) / 50, mg.ones((8, 2048))
+        for steps in 1, 2_000_000:
+            signal.setitimer(signal.ITIMER_REAL, 1.0 if steps > 1 else 0)
+            mg.scan(lambda x, h: (None, mg.tanh(h @ w + x)), mg.zeros((8, steps, 1)), h)
+
+    def interrupted():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            loop()
+
+    (child := forked(target=interrupted)).start()
+    child.join(60)
+    status = child.exitcode
+    child.kill()
+    assert status == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("--seed=1", "seed (0, not 1)"),
+        ("--cell=gru", "cell ('lstm', not 'gru')"),
+        ("--skip-lines=1", "the training pairs"),
+    ],
+)
+def test_resume_names_what_differs(command, tmp_path, capsys, change, message):
+    assert main([*command[0], str(tmp_path / "calm"), change]) == 1
+    assert f"differs in {message}" in capsys.readouterr().err
+    assert (tmp_path / "calm/model.json").read_bytes() == command[1]
+
+
+def test_resume_does_not_overwrite_a_model_that_has_no_state(command, tmp_path, capsys):
+    (tmp_path / "calm/training.safetensors").unlink()
+    assert main([*command[0], str(tmp_path / "calm")]) == 1
+    assert "no training.safetensors" in capsys.readouterr().err
