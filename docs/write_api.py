@@ -39,7 +39,7 @@ def _call(name, value):
 def _text(name, value):
     if not value.__doc__ or value.__doc__.startswith(f"{name}("):
         raise ValueError(f"{name} has no docstring")
-    return inspect.cleandoc(value.__doc__).replace("*", r"\*")
+    return inspect.cleandoc(value.__doc__)
 
 
 def _entry(name, value):

@@ -8,17 +8,22 @@ import atexit
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.backends.cpu.cores import allowed_cores, usable_cores
 from minigrad.backends.cpu.threads import get_num_threads, set_num_threads
+from minigrad.functions.creation import zeros_like
+from minigrad.functions.shapes import concat, split
+from minigrad.gradients import no_grad
 from minigrad.nn.module import Parameter
 from minigrad.tape import Setting, mode
-from minigrad.tensors import tensor
+from minigrad.tensors import Tensor
 
 __all__ = ["all_reduce_gradients", "alone", "broadcast", "broadcast_parameters", "gather", "leave", "rank", "size"]
 
@@ -150,9 +155,17 @@ def _exchange(parameters: list[Parameter], note: Any) -> Iterator[list[Any]]:
     raise ValueError("the ranks' parameters differ in number, shape or dtype")
 
 
-def _parts(flat: np.ndarray, parameters: list[Parameter]) -> list[np.ndarray]:
-    parts = np.split(flat, np.cumsum([p.size for p in parameters], dtype=np.int64))
-    return [part.reshape(p.shape) for part, p in zip(parts, parameters)]
+def _exchanged(tensors: list[Tensor], scale: float, collective: Callable[[np.ndarray], None]) -> list[Tensor]:
+    """The tensors times `scale`, after `collective` has changed them in place in one flat buffer."""
+    if not tensors:
+        return []
+    dtype = np.result_type(*{x.dtype for x in tensors})
+    with no_grad():
+        flat = concat([x.to("cpu").astype(dtype).reshape(x.size) for x in tensors])
+        flat = flat if scale == 1 else flat * scale
+        collective(flat.storage.buffer.view(flat.storage))
+        parts = split(flat, list(accumulate(x.size for x in tensors[:-1])))
+        return [part.reshape(x.shape).astype(x.dtype).to(x.device) for part, x in zip(parts, tensors)]
 
 
 def broadcast_parameters(parameters: Iterable[Parameter]) -> None:
@@ -163,8 +176,7 @@ def broadcast_parameters(parameters: Iterable[Parameter]) -> None:
     with _exchange(parameters, None):
         for dtype in dict.fromkeys(p.dtype for p in parameters):
             alike = [p for p in parameters if p.dtype == dtype]
-            world.Bcast(flat := np.concatenate([p.numpy().ravel() for p in alike]))
-            for p, values in zip(alike, _parts(flat, alike)):
+            for p, values in zip(alike, _exchanged([p.detach() for p in alike], 1, world.Bcast)):
                 p.assign(values)
 
 
@@ -184,12 +196,7 @@ def all_reduce_gradients(parameters: Iterable[Parameter], count: float = 1, *, i
     with _exchange(parameters, (float(count), [p.grad is not None for p in parameters])) as notes:
         counts, present = zip(*notes)
         used = [p for p, *flags in zip(parameters, *present) if any(flags)]
-        flat = np.zeros(sum(p.size for p in used), np.result_type(np.float32, *{p.dtype for p in used}))
-        parts = _parts(flat, used)
-        for p, part in zip(used, parts):
-            if p.grad is not None and weight:
-                np.multiply(p.grad.numpy(), weight / (sum(counts) or 1), out=part)
-        world.Allreduce(MPI.IN_PLACE, flat)
-    for p, part in zip(used, parts):
-        p.grad = tensor(part, p.dtype, p.device)
+        own = [p.grad if weight and p.grad is not None else zeros_like(p) for p in used]
+        for p, g in zip(used, _exchanged(own, weight / (sum(counts) or 1), partial(world.Allreduce, MPI.IN_PLACE))):
+            p.grad = g
     return sum(counts)

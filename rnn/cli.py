@@ -123,13 +123,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, help="default: 0")
     for side in "source", "target":
         add(f"--{side}-tokens", choices=TOKENIZERS, help="default: spaces if most rows have one, else chars")
-    add = command.add_argument_group("training (the first four default by the amount of data)").add_argument
+    add = command.add_argument_group(
+        "training (defaults that are not given here follow the amount of data)"
+    ).add_argument
     add("--epochs", type=int, metavar="N")
     add("--batch-size", type=int, metavar="N")
-    add("--lr", type=float, help="the peak learning rate")
+    add("--lr", type=float, help="the peak learning rate (default: 0.008)")
     add("--dropout", type=float, metavar="P")
     add("--weight-decay", type=float, metavar="X")
-    add("--label-smoothing", type=float, metavar="P")
+    add("--label-smoothing", type=float, metavar="P", help="default: 0.1")
     add("--accumulate", type=int, metavar="N", help="batches in each step (default: 1)")
     add("--patience", type=int, metavar="N", help="stop after N epochs with no gain on the dev pairs")
     add("--teacher-forcing", type=float, metavar="P", help="how often the decoder sees the true token (default: 1)")
@@ -139,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--attention", choices=ATTENTIONS, help="default: general below 60,000 pairs, else dot")
     add("--layers", type=int, metavar="N", help="default: 1")
     add("--hidden-size", type=int, metavar="N", help="of the decoder, and of both encoder directions (default: 256)")
-    add("--embedding-size", type=int, metavar="N", help="default: 32")
+    add("--embedding-size", type=int, metavar="N", help="default: 32, or 128 with over 100 symbols")
     add("--feature-size", type=int, metavar="N", help="of the vector that attention yields (default: 128)")
     add("--input-feeding", action="store_true", help="feed that vector to the decoder's next step")
     add("--tie-embeddings", action="store_true", help="share the target embeddings with the output layer")

@@ -38,11 +38,11 @@ def test_character_model(tmp_path, capsys):
 
 def test_forecast(tmp_path):
     values = [f"{0.1 * t + np.sin(t * np.pi / 4):.3f}" if t % 37 else "" for t in range(400)]
-    (path := tmp_path / "series.csv").write_text("t,x\n" + "".join(f"{t},{x}\n" for t, x in enumerate(values)))
+    (path := tmp_path / "series.csv").write_text("t,co2\n" + "".join(f"{t},{x}\n" for t, x in enumerate(values)))
     errors = forecast.main([str(path), "--season", "8"])
     assert errors["GRU"] < errors["seasonal naive"] / 4 and errors["seasonal naive"] == pytest.approx(0.8, abs=0.01)
-    path.write_text("t;x\n1;2,5\n")
-    with pytest.raises(SystemExit, match="line 1"):
+    path.write_text("t,co2\n1,2,5\n")
+    with pytest.raises(SystemExit, match="line 2"):
         forecast.main([str(path)])
 
 

@@ -12,17 +12,21 @@ import minigrad as mg
 import rnn
 
 
-def read_series(path: Path) -> np.ndarray:
-    """The second of two columns, below a header. An empty value becomes NaN."""
-    values: list[float] = []
-    rows = csv.reader(path.read_text("utf-8-sig").splitlines())
-    for row in (row for row in rows if "".join(row).strip()):
+def read_series(path: Path, column: str) -> np.ndarray:
+    """One column of a CSV file with a header. An empty value becomes NaN."""
+    rows, values = csv.DictReader(path.read_text("utf-8-sig").strip().splitlines(), skipinitialspace=True), []
+    names = {name.strip().lower(): name for name in rows.fieldnames or ()}
+    if column.lower() not in names:
+        raise SystemExit(f"{path}: the first line has no column {column!r} between its commas, only {list(names)}")
+    for row in rows:
         try:
-            _, value = row
-            values.append(float(value.strip() or "nan") if values else np.nan)
-        except ValueError:
-            raise SystemExit(f"{path}, line {rows.line_num}: expected a time, a comma and a number: {row}") from None
-    return np.array(values[1:])
+            if any(row.pop(None, ())):
+                raise ValueError("there are more values than columns")
+            if any(row.values()):
+                values.append(float((row[names[column.lower()]] or "").strip() or "nan"))
+        except ValueError as error:
+            raise SystemExit(f"{path}, line {rows.line_num}: {error}") from None
+    return np.array(values)
 
 
 def relative_windows(series: np.ndarray, past: int, future: int) -> tuple[np.ndarray, np.ndarray]:
@@ -47,14 +51,15 @@ class Forecaster(mg.nn.Module):
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("series", type=Path, help="a CSV file: a header, then a time and a value, evenly spaced")
+    parser.add_argument("series", type=Path, help="a CSV file with a header, and rows evenly spaced in time")
+    parser.add_argument("--column", default="co2")
     parser.add_argument(
         "--season", type=int, default=52, help="steps in a cycle. The model sees two, and predicts half"
     )
     parser.add_argument("--epochs", type=int, default=30)
     options = parser.parse_args(arguments)
 
-    series, season = read_series(options.series), options.season
+    series, season = read_series(options.series, options.column), options.season
     past, future, edges = 2 * season, season // 2, [0, len(series) * 7 // 10, len(series) * 8 // 10, len(series)]
     # Each part's targets lie wholly after those of the part before. Its inputs may look back.
     train, dev, test = (relative_windows(series[max(a - past, 0) : b], past, future) for a, b in pairwise(edges))

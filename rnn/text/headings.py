@@ -29,5 +29,5 @@ def count_headings(pairs: Sequence[tuple[str, str]]) -> int:
     if first is None:
         return 0
     named = [i + 1 for i in range(first, min(first + 2, len(pairs))) if all(map(COLUMN_NAMES.fullmatch, pairs[i]))]
-    rest = pairs[first + 1 :]
+    rest = [pair for pair in pairs[first + 1 :] if all(pair)]
     return max([first + (len(rest) >= FEWEST_TO_COMPARE and _is_foreign(pairs[first], rest)), *named])

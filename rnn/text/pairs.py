@@ -19,6 +19,7 @@ MAX_LINE = 100_000
 ENCODING = {"encoding": "utf-8-sig", "errors": "surrogateescape"}
 _QUOTED = re.compile(r'" ?(?:[^" ]|"")(?:[^"]|"")*"')
 _IN_QUOTES = re.compile('"[^"]*"')
+_TAB_IN_QUOTES = re.compile(r'(?:[^\t]*\t)?"[^"\t]*\t[^"]*[^"\t]"(?:\t|$)')
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
@@ -84,6 +85,8 @@ def _rows(lines: list[str], path: str | os.PathLike[str]) -> dict[int, Pair]:
     rows = {}
     try:
         for row in reader:
+            if len(row) > 2 and not is_csv(path) and _TAB_IN_QUOTES.match("\t".join(row)):
+                raise csv.Error("a tab stands inside quote marks, so the columns are unclear; make it a space")
             if "".join(row).strip():
                 source, target = (checked_text(text, f"{path}, line {reader.line_num}") for text in (*row, "")[:2])
                 rows[reader.line_num] = source, target

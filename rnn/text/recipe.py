@@ -11,6 +11,7 @@ from typing import Any
 import minigrad as mg
 from rnn.data.batching import Batches
 from rnn.data.vocabulary import Vocabulary
+from rnn.seq2seq.model import Seq2Seq
 from rnn.text.model import Architecture, Side, TextModel
 from rnn.text.pairs import Pair
 from rnn.text.tokenizers import TOKENIZERS, default_tokenizer
@@ -18,6 +19,7 @@ from rnn.training.fingerprints import digest
 from rnn.training.loop import fit
 
 MAX_VOCABULARY, MAX_BATCH_TOKENS = 50_000, 16384
+FEW_SYMBOLS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +28,9 @@ class Settings:
     batch_size: int
     dropout: float
     attention: str
+    embedding_size: int = 32
     lr: float = 8e-3
-    weight_decay: float = 0.1
+    weight_decay: float = 0.03
     label_smoothing: float = 0.1
     teacher_forcing: float = 1.0
     precision: str = "float32"
@@ -36,6 +39,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         mg.nn.check_sizes(epochs=self.epochs, batch_size=self.batch_size, accumulate=self.accumulate)
+        if not (0 <= self.weight_decay < math.inf and 0 <= self.label_smoothing <= 1):
+            raise ValueError(
+                f"need weight_decay >= 0 and label_smoothing from 0 to 1, not {self.weight_decay, self.label_smoothing}"
+            )
         if not (0 <= self.dropout < 1 and 0 < self.lr < math.inf and 0 <= self.teacher_forcing <= 1):
             raise ValueError(
                 "dropout must be at least 0 and below 1, lr above 0, and teacher_forcing from 0 to 1, "
@@ -43,24 +50,42 @@ class Settings:
             )
 
 
-def default_settings(pairs: int) -> Settings:
-    """Less data needs more passes, smaller batches and more dropout."""
+def default_settings(pairs: int, symbols: int) -> Settings:
+    """Less data needs more passes, smaller batches and more regularisation. So do many symbols, each seen seldom."""
     if pairs >= 60_000:
-        return Settings(epochs=5, batch_size=128, dropout=0.0, attention="dot")
-    if pairs >= 15_000:
-        return Settings(epochs=12, batch_size=64, dropout=0.1, attention="general")
-    if pairs >= 4_000:
-        return Settings(epochs=20, batch_size=64, dropout=0.3, attention="general")
-    return Settings(epochs=40, batch_size=32, dropout=0.4, attention="general")
+        settings = Settings(epochs=4, batch_size=128, dropout=0.0, attention="dot")
+    elif pairs >= 15_000:
+        settings = Settings(epochs=8, batch_size=64, dropout=0.05, attention="general")
+    elif pairs >= 4_000:
+        settings = Settings(epochs=20, batch_size=64, dropout=0.3, attention="general")
+    else:
+        settings = Settings(epochs=40, batch_size=32, dropout=0.4, attention="general", weight_decay=0.1)
+    return settings if symbols <= FEW_SYMBOLS else dataclasses.replace(settings, embedding_size=128, weight_decay=0.1)
 
 
-def _side(name: str, tokenizer: str | None, texts: Sequence[str], unseen: Sequence[str]) -> Side:
+def _side(tokenizer: str | None, texts: Sequence[str]) -> Side:
     tokenizer = tokenizer or default_tokenizer(texts)
-    side = Side(tokenizer, Vocabulary(map(TOKENIZERS[tokenizer].split, texts), max_size=MAX_VOCABULARY))
-    unknown, total = side.count_unknown(unseen)
-    rate = f", {unknown / total:.2%} unknown on the dev set" if total else ""
-    print(f"{name} tokens: {tokenizer}, {len(side.vocabulary.tokens):,} distinct{rate}", file=sys.stderr)
-    return side
+    return Side(tokenizer, Vocabulary(map(TOKENIZERS[tokenizer].split, texts), max_size=MAX_VOCABULARY))
+
+
+def _shrink_large_embeddings(network: Seq2Seq) -> None:
+    """A rare symbol gets too few updates to leave a large random start. Tied embeddings are scaled for theirs."""
+    for embedding in network.encoder.embedding, network.decoder.embedding:
+        if embedding.num_embeddings > FEW_SYMBOLS and embedding.weight is not network.decoder.output.weight:
+            embedding.weight.assign(0.1 * embedding.weight)
+
+
+def _report(model: TextModel, settings: Settings, pairs: Sequence[Pair], dev: Sequence[Pair]) -> None:
+    lines = [f"the first pair is {pairs[0][0][:60]!r} -> {pairs[0][1][:60]!r}"]
+    for column, (name, side) in enumerate({"source": model.source, "target": model.target}.items()):
+        unknown, total = side.count_unknown([pair[column] for pair in dev])
+        rate = f", {unknown / total:.2%} unknown on the dev set" if total else ""
+        lines.append(f"{name} tokens: {side.tokenizer}, {len(side.vocabulary.tokens):,} distinct{rate}")
+    lines.append(
+        f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {sum(p.size for p in model.network.parameters()):,} parameters, "
+        f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate"
+    )
+    print("\n".join(lines), file=sys.stderr)
 
 
 def train(
@@ -80,23 +105,21 @@ def train(
     """The model of the epoch with the lowest token error on `dev`. `options` override fields of `Settings` and
     `Architecture`. The run is kept in the file `state`, and with `resume` goes on from it."""
     mg.zeros((), device=device)  # a missing GPU should fail before any work
+    source, target = _side(source_tokens, [s for s, _ in pairs]), _side(target_tokens, [t for _, t in pairs])
     own = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
-    settings = dataclasses.replace(default_settings(len(pairs)), **own)
+    defaults = default_settings(len(pairs), max(len(source.vocabulary), len(target.vocabulary)))
+    settings = dataclasses.replace(defaults, **own)
     if settings.patience is not None and (settings.patience < 1 or not dev):
         raise ValueError("patience must be 1 or more, and needs dev pairs")
-    architecture = Architecture(dropout=settings.dropout, attention=settings.attention, **options)
-    print(f"the first pair is {pairs[0][0][:60]!r} -> {pairs[0][1][:60]!r}", file=sys.stderr)
-    source = _side("source", source_tokens, [s for s, _ in pairs], [s for s, _ in dev])
-    target = _side("target", target_tokens, [t for _, t in pairs], [t for _, t in dev])
+    architecture = Architecture(
+        dropout=settings.dropout, attention=settings.attention, embedding_size=settings.embedding_size, **options
+    )
     examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
     mg.seed(seed)
     model = TextModel(architecture, source, target, max(1.0, *((len(t) - 5) / len(s) for s, t in examples)) * 1.5)
+    _shrink_large_embeddings(model.network)
     parameters = model.network.to(device).parameters()
-    print(
-        f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {sum(p.size for p in parameters):,} parameters, "
-        f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate",
-        file=sys.stderr,
-    )
+    _report(model, settings, pairs, dev)
     if state is not None and not resume and not mg.distributed.rank():
         state.unlink(missing_ok=True)
     mg.precision(settings.precision)(fit)(

@@ -44,9 +44,10 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("a.tsv", b"a" * 10**6 + b"\tb\n", "line 1: the line is longer"),
         ("a.tsv", b"a" * 2001 + b"\tb\n", "line 1: 2,001 characters"),
         ("a.csv", b'a,"b\nc,d\n', "line 2: unexpected end"),
+        ("a.tsv", b'a\tb\n"c\td"\te\n', "line 2: a tab stands inside quote marks"),
         ("a.tsv", b"\n", "holds no pairs"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_explained(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
