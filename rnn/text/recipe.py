@@ -81,8 +81,9 @@ def _report(model: TextModel, settings: Settings, pairs: Sequence[Pair], dev: Se
         unknown, total = side.count_unknown([pair[column] for pair in dev])
         rate = f", {unknown / total:.2%} unknown on the dev set" if total else ""
         lines.append(f"{name} tokens: {side.tokenizer}, {len(side.vocabulary.tokens):,} distinct{rate}")
+    weights = sum(p.size for p in model.network.parameters())
     lines.append(
-        f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {sum(p.size for p in model.network.parameters()):,} parameters, "
+        f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {weights:,} parameters, "
         f"batches of {settings.batch_size}, dropout {settings.dropout}; validation is the token error rate"
     )
     print("\n".join(lines), file=sys.stderr)
