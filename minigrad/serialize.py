@@ -48,6 +48,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         try:
             arrays = _read_npz(file) if start in ZIP_STARTS else _read_safetensors(path)
             return {name: _numbers(name, array) for name, array in arrays.items()}
+        except FileNotFoundError:  # it was removed just now
+            raise
         except Exception as error:  # zipfile, zlib and NumPy's header parser each raise several kinds
             cause = PICKLED if start.startswith(b"\x80") and "header" in str(error).lower() else error
             raise ValueError(f"{path} is not a readable safetensors or npz file: {cause}") from None
