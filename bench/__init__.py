@@ -1,1 +1,1 @@
-"""Benchmarks beside PyTorch, JAX and NumPy. Run `python -m bench --help`."""
+"""Benchmarks beside PyTorch, JAX, ONNX Runtime and NumPy. Run `python -m bench --help`."""

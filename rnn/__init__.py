@@ -17,9 +17,11 @@ from rnn.seq2seq.attention import (
     Memory,
     ScaledDotAttention,
 )
+from rnn.seq2seq.beam import beam_search
 from rnn.seq2seq.decoder import Decoded, Decoder
+from rnn.seq2seq.decoding import Decoding, Hypothesis
 from rnn.seq2seq.model import Bridge, Encoder, Seq2Seq
-from rnn.seq2seq.search import Decoding, Hypothesis, beam_search, greedy, sample
+from rnn.seq2seq.sampling import greedy, sample
 from rnn.text.pairs import read_pairs
 from rnn.text.storage import load
 from rnn.training.loop import fit

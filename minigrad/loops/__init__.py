@@ -4,7 +4,7 @@
     derive     those ops           -> a forward loop and a backward loop, as graphs (products.py rewrites some)
     hoist      a loop              -> which ops run before, inside and after the recurrence
     program    ops in three stages -> instructions and the memory that they use (placement.py)
-    execute    program + schedule  -> one kernel call
+    execute    program + schedule  -> kernel calls (plan.py keeps the programs, binding.py gives them memory)
 
 `plain` is the ordinary Python loop, whose results all of this must reproduce.
 """

@@ -6,10 +6,10 @@ from typing import Any
 from minigrad import tree
 from minigrad.arrays import ROWS
 from minigrad.gradients import recording
-from minigrad.loops.execute import plan_for
 from minigrad.loops.graph import Term
 from minigrad.loops.hoist import Stage
 from minigrad.loops.plain import Step
+from minigrad.loops.plan import plan_for
 from minigrad.loops.program import StepProgram
 from minigrad.loops.scan import checked_arguments
 from minigrad.loops.vetting import checked_trace

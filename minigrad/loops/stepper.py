@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from minigrad import eager, tree
-from minigrad.loops.execute import Pass, plan_for
+from minigrad.loops.binding import Pass
 from minigrad.loops.plain import Step
+from minigrad.loops.plan import plan_for
 from minigrad.loops.scan import checked_arguments, scan
 from minigrad.loops.trace import Replay
 from minigrad.loops.vetting import checked_trace

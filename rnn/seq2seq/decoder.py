@@ -15,7 +15,7 @@ from rnn.recurrence.cells import Cell, prepare
 from rnn.recurrence.layers import Recurrent, as_layer
 from rnn.recurrence.state import LayerState
 from rnn.seq2seq.attention import Attention, Memory
-from rnn.seq2seq.search import Decoding
+from rnn.seq2seq.decoding import Decoding
 
 States = tuple[tree.Tree, ...]
 """A cell state for each layer."""

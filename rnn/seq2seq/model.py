@@ -14,7 +14,7 @@ from rnn.recurrence.cells import Cell
 from rnn.recurrence.layers import Recurrent, as_layer
 from rnn.recurrence.state import LayerState
 from rnn.seq2seq.decoder import Decoded, Decoder, States
-from rnn.seq2seq.search import Decoding
+from rnn.seq2seq.decoding import Decoding
 
 
 def _joined(state: LayerState) -> States:

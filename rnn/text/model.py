@@ -13,9 +13,10 @@ from rnn.data.batching import batch_edges, pad
 from rnn.data.vocabulary import Vocabulary
 from rnn.recurrence.layers import GRU, LSTM, RNN
 from rnn.seq2seq import attention
+from rnn.seq2seq.beam import beam_search
 from rnn.seq2seq.decoder import Decoder
 from rnn.seq2seq.model import Encoder, Seq2Seq
-from rnn.seq2seq.search import beam_search, greedy
+from rnn.seq2seq.sampling import greedy
 from rnn.text.pairs import MAX_SYMBOLS, Pair, checked_text, references
 from rnn.text.tokenizers import TOKENIZERS
 from rnn.training.metrics import ErrorRates, error_rates
