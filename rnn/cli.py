@@ -138,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", choices=("float32", "bfloat16"), help="of matrix products while training (default: float32)")
     add = command.add_argument_group("model").add_argument
     add("--cell", choices=LAYERS, help="default: lstm")
-    add("--attention", choices=ATTENTIONS, help="default: general below 60,000 pairs, else dot")
+    add("--attention", choices=ATTENTIONS, help="default: scaled-dot for sentences, else by the amount of data")
     add("--layers", type=int, metavar="N", help="default: 1")
     add("--hidden-size", type=int, metavar="N", help="of the decoder, and of both encoder directions (default: 256)")
     add("--embedding-size", type=int, metavar="N", help="default: 32, or 128 with over 100 symbols")

@@ -1,6 +1,5 @@
 """Beam search."""
 
-
 import numpy as np
 
 import minigrad as mg

@@ -11,7 +11,6 @@ from typing import Any
 import minigrad as mg
 from rnn.data.batching import Batches
 from rnn.data.vocabulary import Vocabulary
-from rnn.seq2seq.model import Seq2Seq
 from rnn.text.model import Architecture, Side, TextModel
 from rnn.text.pairs import Pair
 from rnn.text.tokenizers import TOKENIZERS, default_tokenizer
@@ -68,11 +67,12 @@ def _side(tokenizer: str | None, texts: Sequence[str]) -> Side:
     return Side(tokenizer, Vocabulary(map(TOKENIZERS[tokenizer].split, texts), max_size=MAX_VOCABULARY))
 
 
-def _shrink_large_embeddings(network: Seq2Seq) -> None:
-    """A rare symbol gets too few updates to leave a large random start. Tied embeddings are scaled for theirs."""
-    for embedding in network.encoder.embedding, network.decoder.embedding:
-        if embedding.num_embeddings > FEW_SYMBOLS and embedding.weight is not network.decoder.output.weight:
-            embedding.weight.assign(0.1 * embedding.weight)
+def _shrink_large_alphabets(model: TextModel) -> None:
+    """A rare character gets too few updates to leave a large random start. Tied embeddings are scaled for theirs."""
+    encoder, decoder = model.network.encoder, model.network.decoder
+    for side, weight in (model.source, encoder.embedding.weight), (model.target, decoder.embedding.weight):
+        if side.tokenizer == "chars" and len(weight) > FEW_SYMBOLS and weight is not decoder.output.weight:
+            weight.assign(0.1 * weight)
 
 
 def _report(model: TextModel, settings: Settings, pairs: Sequence[Pair], dev: Sequence[Pair]) -> None:
@@ -109,6 +109,9 @@ def train(
     source, target = _side(source_tokens, [s for s, _ in pairs]), _side(target_tokens, [t for _, t in pairs])
     own = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
     defaults = default_settings(len(pairs), max(len(source.vocabulary), len(target.vocabulary)))
+    if source.tokenizer != "chars" and len(source.vocabulary) > FEW_SYMBOLS:
+        # On sentences, unscaled attention saturates on the final full stop and never learns to align.
+        defaults = dataclasses.replace(defaults, attention="scaled-dot")
     settings = dataclasses.replace(defaults, **own)
     if settings.patience is not None and (settings.patience < 1 or not dev):
         raise ValueError("patience must be 1 or more, and needs dev pairs")
@@ -118,7 +121,7 @@ def train(
     examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
     mg.seed(seed)
     model = TextModel(architecture, source, target, max(1.0, *((len(t) - 5) / len(s) for s, t in examples)) * 1.5)
-    _shrink_large_embeddings(model.network)
+    _shrink_large_alphabets(model)
     parameters = model.network.to(device).parameters()
     _report(model, settings, pairs, dev)
     if state is not None and not resume and not mg.distributed.rank():
