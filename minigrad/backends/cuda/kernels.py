@@ -50,6 +50,8 @@ ON_FLOATS = (
     "dropout",
 )
 ROW_TO_ROW = ("accumulate", "accumulate_sum", "row_maximum", "row_minimum", "softmax", "log_softmax", "logsumexp")
+# With these too, the float64 interpreter would need more registers than there are.
+RARE_IN_FLOAT64 = ("power", "softplus", "logsumexp", "inverse_deviation", "standardize", "standardize_gradient")
 
 
 def signature_of(instruction: Instruction) -> Signature:
@@ -87,7 +89,8 @@ def standard_signatures(real: np.dtype) -> tuple[Signature, ...]:
     found += [(name, (BOOL,) * 3) for name in ("and", "or", "not_equal")]
     found += [("copy", pair) for pair in ((BOOL, BOOL), (real, BOOL), (real, INT64))]
     found += [("scatter_add", (real, real, INT64)), ("argmax", (INT64, real)), ("uniform", (real, INT64))]
-    found += [("power", (real,) * 3)] * (real == FLOAT32)  # in float64 it needs more registers than are left
+    found.append(("power", (real,) * 3))
+    found = [signature for signature in found if real == FLOAT32 or signature[0] not in RARE_IN_FLOAT64]
     return (*found, ("dot", (real,) * 3), ("dot", (real,) * 4), ("matmul", (real,) * 3), ("matmul", (real,) * 4))
 
 
