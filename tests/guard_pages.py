@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import random
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _protect, _sides = ctypes.CDLL(None).mprotect, random.Random(0)
 
 
 def _allocate(buffer, nbytes):
-    buffer._keep, buffer.packs, buffer._idle = 0, None, ()
+    buffer.packs = None
     room = -(-nbytes // PAGE) * PAGE
     pages = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE, mmap.MAP_PRIVATE), np.uint8)
     inside, start = pages[PAGE : PAGE + room], _sides.choice([0, room - nbytes])
@@ -26,12 +27,12 @@ def _allocate(buffer, nbytes):
     for guard in 0, PAGE + room:
         assert _protect(ctypes.c_void_p(pages.ctypes.data + guard), PAGE, 0) == 0
     buffer.memory, buffer.address = inside[start : start + nbytes], pages.ctypes.data + PAGE + start
-    buffer._idle = inside[:start] if start else inside[nbytes:]
+    buffer.__del__ = partial(_check, inside[:start] if start else inside[nbytes:])
 
 
-def _check(buffer, abort=os.abort):
-    if bytes(buffer._idle).strip(b"\xff"):
+def _check(margin, abort=os.abort):
+    if bytes(margin).strip(b"\xff"):
         abort()
 
 
-Buffer.__init__, Buffer.__del__ = _allocate, _check
+Buffer.__init__ = _allocate

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from collections import deque
+from contextlib import suppress
 from functools import lru_cache
+from types import MethodType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,59 +15,58 @@ from minigrad.arrays import Array
 
 CACHE_LINE = 64
 FINELY_SIZED = 16 << 20
-IDLE_BLOCKS_PER_SIZE = 256
 
 Block = tuple[Any, int]
 """Whatever owns some memory, and its address."""
 
 
 class Pool:
-    """Idle blocks by size. It keeps at most `idle_bytes_per_size` of each."""
+    """Idle blocks by size. Of each size it keeps at most `most_blocks`, and at most `most_bytes`."""
 
-    def __init__(self, idle_bytes_per_size: int) -> None:
-        self._idle: dict[int, list[Block]] = {}
-        self._idle_bytes_per_size = idle_bytes_per_size
+    def __init__(self, most_blocks: int = sys.maxsize, most_bytes: int = sys.maxsize) -> None:
+        self._idle: dict[int, deque[Block]] = {}
+        self._most_blocks, self._most_bytes = most_blocks, most_bytes
         self.size_class = lru_cache(maxsize=4096)(self._size_class)
 
-    def _size_class(self, nbytes: int) -> tuple[int, list[Block], int]:
-        """The rounded size, its idle blocks, and how many of them to keep. Few sizes mean that the same, cached, blocks
-        come back often. Large ones are rounded up by at most an eighth."""
+    def _size_class(self, nbytes: int) -> tuple[int, deque[Block]]:
+        """The rounded size, and its idle blocks. Few sizes mean that the same, cached, blocks come back often. Large
+        ones are rounded up by at most an eighth."""
         bits = max(nbytes - 1, CACHE_LINE - 1).bit_length()
         step = 1 << (bits if nbytes <= FINELY_SIZED else bits - 4)
         size = max(-(-nbytes // step), 1) * step
-        return size, self._idle.setdefault(size, []), min(IDLE_BLOCKS_PER_SIZE, self._idle_bytes_per_size // size)
+        return size, self._idle.setdefault(size, deque(maxlen=min(self._most_blocks, self._most_bytes // size)))
 
-    def trim(self, nbytes: int) -> None:
-        """Release idle blocks, largest first, until at most `nbytes` are left."""
-        classes = sorted(self._idle.copy().items(), reverse=True)
+    def trim(self, nbytes: int) -> list[Block]:
+        """Take out idle blocks, largest first, until at most `nbytes` are left."""
+        classes, taken = sorted(self._idle.copy().items(), reverse=True), []
         excess = sum(size * len(blocks) for size, blocks in classes) - nbytes
         for size, blocks in classes:
-            if excess > 0:
-                excess -= size * len(blocks)
-                blocks.clear()
+            with suppress(IndexError):
+                while excess > 0:
+                    taken.append(blocks.pop())
+                    excess -= size
+        return taken
 
 
 class PooledBuffer:
     """Uninitialised bytes, which return to the pool when the last view of them is dropped."""
 
-    __slots__ = ("_idle", "_keep", "address", "memory", "packs")
+    __slots__ = ("__del__", "address", "memory", "packs")
     device: ClassVar[str]
     pool: ClassVar[Pool]
 
     def __init__(self, nbytes: int) -> None:
-        self._keep = 0
-        size, self._idle, keep = self.pool.size_class(nbytes)
+        size, idle = self.pool.size_class(nbytes)
         try:
-            self.memory, self.address = self._idle.pop()
+            block = idle.pop()
         except IndexError:
-            self.memory, self.address = self.allocate(size)
-        self._keep = keep
+            block = self.allocate(size)
+        self.memory, self.address = block
+        # Each buffer's own finalizer is `idle.append(block)`, as a built-in call. In a finalizer written in Python,
+        # a Ctrl-C would be printed and then ignored.
+        self.__del__ = MethodType(idle.append, block)
         self.packs: dict[Any, Array] | None = None
         """For a parameter's buffer: packed copies of its matrices, which die with it and so are never stale."""
-
-    def __del__(self) -> None:
-        if self._keep and len(self._idle) < self._keep:
-            self._idle.append((self.memory, self.address))
 
     def allocate(self, size: int) -> Block:
         raise NotImplementedError

@@ -11,7 +11,7 @@ IDLE_BYTES_BEFORE_GROWING = 128 << 20
 
 class Buffer(PooledBuffer):
     __slots__ = ()
-    device, pool = "cpu", Pool(idle_bytes_per_size=256 << 20)
+    device, pool = "cpu", Pool(most_blocks=256, most_bytes=256 << 20)
 
     def allocate(self, size: int) -> Block:
         if is_large := size >= 16 * PAGE:

@@ -16,19 +16,25 @@ from minigrad.backends.cuda import device
 from minigrad.backends.encoding import raise_reported
 from minigrad.backends.memory import Block, Pool, PooledBuffer, strided_view
 
+_allocated: dict[int, Any] = {}
+"""Every block's owner, by address. Otherwise one that died in a cycle with its buffer would be freed, yet pooled."""
+
 
 class Buffer(PooledBuffer):
     __slots__ = ()
-    device, pool = "cuda", Pool(idle_bytes_per_size=1 << 40)
+    device, pool = "cuda", Pool()
 
     def allocate(self, size: int) -> Block:
         for _ in range(2):
             try:
-                return device.allocate(size)
+                memory, address = device.allocate(size)
+                _allocated[address] = memory
+                return memory, address
             except Exception as error:
                 if "OUT_OF_MEMORY" not in str(error):
                     raise
-            self.pool.trim(0)
+            for address in [address for _, address in self.pool.trim(0)]:
+                del _allocated[address]
         raise MemoryError(f"the GPU has no room for {size / 1e6:,.0f} MB more; try smaller batches or checkpoint=True")
 
     def write(self, values: np.ndarray, dtype: np.dtype) -> None:
@@ -92,7 +98,7 @@ def borrowed(interface: dict[str, Any]) -> Iterator[Array]:
     if interface.get("mask") is not None or any(n % dtype.itemsize for n in (*strides, interface["data"][0])):
         raise ValueError("a GPU array must have no mask, and an address and strides that are whole elements")
     buffer = Buffer.__new__(Buffer)
-    buffer.address, buffer.packs, buffer._keep = interface["data"][0], None, 0
+    buffer.address, buffer.packs = interface["data"][0], None
     device.processor_count()
     device.synchronize()
     yield Array(buffer, Layout(shape, tuple(s // dtype.itemsize for s in strides), dtype))
