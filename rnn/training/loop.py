@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
@@ -21,6 +22,16 @@ from rnn.training.progress import Epoch, Progress, StateFile
 from rnn.training.steps import Batch, Loss, add_gradients, score
 
 STEPS_BETWEEN_GPU_READS = 100  # each read waits for the GPU to finish its queue
+
+
+class _Bar(tqdm):
+    """It is closed by `with`. tqdm's `__del__` is Python code, in which a Ctrl-C would be printed and then ignored."""
+
+    __del__: Any = object  # a built-in that does nothing
+
+
+if hasattr(os, "register_at_fork"):  # another thread may hold tqdm's lock, or be importing what it needs
+    os.register_at_fork(after_in_child=lambda: _Bar.set_lock(threading.RLock()))
 
 
 def fit(
@@ -171,7 +182,7 @@ class _Run:
         saved = time.perf_counter()
         started, unread = saved - state.seconds, []
         title, hide = f"epoch {number}/{self.epochs}", None if self.prints else True
-        with tqdm(groups, title, self.steps_per_epoch, leave=False, disable=hide, initial=state.steps) as bar:
+        with _Bar(groups, title, self.steps_per_epoch, leave=False, disable=hide, initial=state.steps) as bar:
             for group in bar:
                 step = (number - 1) * self.steps_per_epoch + state.steps
                 self.optimizer.lr = self.schedule(step)

@@ -13,7 +13,7 @@ import pytest
 import minigrad as mg
 import rnn
 from rnn.cli import main
-from tests.helpers import ROOT, SMALL, write_words
+from tests.helpers import ROOT, SMALL, python, write_words
 
 # A forked child has its kernels loaded, so it spends its life in training.
 forked = multiprocessing.get_context("fork").Process
@@ -76,6 +76,50 @@ def test_ctrl_c_and_then_a_full_disk_lose_nothing(command, tmp_path, capfd):
     assert child.exitcode == 1 and "File too large" in capfd.readouterr().err
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     assert main(words) == 0 and (folder / "model.json").read_bytes() == wanted
+
+
+def test_no_function_that_training_calls_swallows_ctrl_c():
+    """Python ignores an exception in a finalizer. So interrupt each function in turn, at its first call.
+    Generators are left out: Python checks for no signal while it closes one."""
+    script = """
+import inspect, sys, minigrad as mg, rnn
+def train(on_call):
+    layer, x = rnn.GRU(2, 3), mg.ones((2, 3, 2))
+    sys.setprofile(lambda frame, event, _: event == "call" and on_call(frame.f_code))
+    rnn.fit(layer, [(x,)], loss=lambda x: layer(x)[0].sum(), progress=False)
+    sys.setprofile(None)
+train(lambda code: None)
+train((called := set()).add)
+swallowed = []
+sys.unraisablehook = lambda error: swallowed.append(error.object)
+for chosen in called:
+    def interrupt(code):
+        if code is chosen and not code.co_flags & inspect.CO_GENERATOR:
+            raise KeyboardInterrupt
+    try:
+        train(interrupt)
+    except KeyboardInterrupt:
+        pass
+print(len(called) > 100, swallowed)
+"""
+    assert python("-c", script).stdout == "True []\n"
+
+
+def test_ctrl_c_is_not_lost_while_a_kernel_loads():
+    script = """
+import signal, sys, minigrad as mg
+def press(frame, event, _):
+    if frame.f_code.co_name == "_raw_object_cache_getbuffer":  # which LLVM calls
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.setprofile(press)
+try:
+    mg.tensor(2.0) + 3
+except KeyboardInterrupt:
+    print((mg.tensor(2.0) + 4).item())
+"""
+    assert python("-c", script).stdout == "6.0\n"
 
 
 def test_ctrl_c_reaches_a_long_loop():

@@ -85,6 +85,45 @@ print(os.wait()[1], work())
     assert python("-c", script).stdout == "0 300.0\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("place", ["load_overload", "_raw_object_cache_getbuffer"])
+def test_a_fork_while_another_thread_first_uses_a_kernel(place):
+    """The thread lingers inside Numba's lock, or inside llvmlite's too."""
+    script = f"""
+import os, signal, sys, threading, time, minigrad as mg
+inside, work = threading.Event(), lambda: (mg.tensor(2.0) + 3).item()
+def linger(frame, event, _):
+    if frame.f_code.co_name == "{place}":
+        sys.setprofile(None)
+        inside.set()
+        time.sleep(0.2)
+threading.Thread(target=lambda: (sys.setprofile(linger), work())).start()
+assert inside.wait(60)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(work() != 5)
+print(os.wait()[1], work())
+"""
+    assert python("-c", script).stdout == "0 5.0\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_trains_although_another_thread_was_drawing_a_progress_bar():
+    script = """
+import os, signal, threading, tqdm, minigrad as mg, rnn
+model = mg.nn.Linear(1, 1)
+train = lambda: rnn.fit(model, [(mg.ones((1, 1)),)], loss=lambda x: model(x).sum(), progress=False)
+train()
+(drawing := threading.Thread(target=tqdm.tqdm.get_lock().acquire)).start()
+drawing.join()
+if not os.fork():
+    signal.alarm(10)
+    os._exit(len(train()) != 1)
+print(os.wait()[1])
+"""
+    assert python("-c", script).stdout == "0\n"
+
+
 def test_the_cache_is_lazy_and_survives_damage_edits_and_having_no_folder(tmp_path):
     shutil.copytree(ROOT / "minigrad", tmp_path / "minigrad", ignore=shutil.ignore_patterns("__pycache__"))
     cache = tmp_path / "cache"
