@@ -1,35 +1,66 @@
 """State dicts as safetensors or npz files of numbers. Loading one runs no code."""
 
+import glob
 import io
 import os
 import secrets
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import safetensors.numpy
 
+from minigrad.foreign import as_numpy
 from minigrad.tensors import TensorLike
 
 ZIP_STARTS = b"PK\x03\x04", b"PK\x05\x06"
 ALWAYS_UNPACKED, MOST_COMPRESSION = 1 << 28, 100
-PICKLED = "it looks like a pickle, which could run code. In PyTorch, save it with safetensors.torch.save_model"
+PICKLED = "it looks like a pickle, which could run code. Load it in PyTorch, and give its state dict to minigrad.save"
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace the file at `path` with `data`. After a crash it holds either the old bytes or the new."""
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    """Replace the file at `path` with `data`, and keep its permissions. After a crash it holds either the old bytes or
+    the new, and the next call removes what the crash left. A pipe or a device is simply written to."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        Path(path).write_bytes(data)
+        return
+    target, is_replaced = Path(path).resolve(), False
     try:
-        with open(partial, "xb") as file:
+        while not is_replaced:
+            is_replaced = _replace(target, data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            leftover.unlink()
+
+
+def _replace(target: Path, data: bytes) -> bool:
+    """Write a file beside `target` and rename it. False if another save took that file for a leftover meanwhile."""
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    old = target.stat() if target.exists() else None
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)) as file:
+            if old and os.name == "posix":
+                with suppress(OSError):  # only root may give a file away, and FAT has no permissions
+                    os.fchmod(file.fileno(), old.st_mode & 0o777)
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        with suppress(FileNotFoundError):
+            partial.replace(target)
+            return True
+        return False
     finally:
         partial.unlink(missing_ok=True)
 
@@ -37,7 +68,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 def save(state_dict: Mapping[str, TensorLike], path: str | os.PathLike[str]) -> None:
     """Write named arrays or tensors to a safetensors file, or to an npz file if it is named `.npz`. An older file
     survives a failed write."""
-    arrays = {name: _numbers(name, np.asarray(value, order="C")) for name, value in state_dict.items()}
+    arrays = {name: _numbers(name, np.asarray(as_numpy(value), order="C")) for name, value in state_dict.items()}
     write_atomically(path, _as_npz(arrays) if Path(path).suffix == ".npz" else safetensors.numpy.save(arrays))
 
 

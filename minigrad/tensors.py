@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from minigrad import eager
 from minigrad.arrays import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Array, Shape
 from minigrad.backends import backend
+from minigrad.foreign import as_numpy
 from minigrad.ops import elementwise as ops
 from minigrad.ops.base import Op
 from minigrad.ops.matmul import MATMULS
@@ -331,9 +332,7 @@ def beside(x: TensorLike, other: Tensor) -> Tensor:
 
 
 def _numbers(data: Any) -> np.ndarray:
-    values = (
-        np.from_dlpack(data) if hasattr(data, "__dlpack__") and not hasattr(data, "__array__") else np.asarray(data)
-    )
+    values = as_numpy(data)
     if values.dtype.kind not in "fiub":
         raise TypeError(f"a tensor holds floats, integers or booleans, not {values.dtype}")
     return values

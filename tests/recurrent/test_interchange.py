@@ -56,6 +56,31 @@ def test_a_pytorch_model_loads(models, torch, tmp_path, form):
     assert_close(ours(IDS), theirs.float()(torch.tensor(IDS)).detach())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_flat_pytorch_weights_of_any_precision_load(torch, tmp_path, dtype, is_saved):
+    torch.manual_seed(0)
+    ours, theirs = rnn.LSTM(3, 4), torch.nn.LSTM(3, 4).to(getattr(torch, dtype))
+    flat = torch.nn.utils.parameters_to_vector(theirs.parameters())
+    torch.nn.utils.vector_to_parameters(flat, theirs.parameters())  # views of one storage, as cuDNN keeps them
+    for state in theirs.state_dict(), dict(theirs.named_parameters()):
+        if is_saved:
+            mg.save(state, tmp_path / "w")
+        ours.load_state_dict(mg.load(tmp_path / "w") if is_saved else state)
+        np.testing.assert_equal(ours.state_dict(), {name: x.detach().float().numpy() for name, x in state.items()})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
+def test_tracked_pytorch_tensors_and_lists_of_them_give_their_values(torch, dtype):
+    x = torch.tensor([1.5, -2.0], requires_grad=True).to(getattr(torch, dtype))
+    assert_close((mg.tensor(x), mg.tensor([[x], [x]]), mg.tensor([x[0], 3])), ([1.5, -2], [[[1.5, -2]]] * 2, [1.5, 3]))
+
+
+def test_the_bfloat16_of_jax_widens():
+    values = np.array([1.5, -2], pytest.importorskip("ml_dtypes").bfloat16)
+    np.testing.assert_array_equal(mg.tensor(values).numpy(), np.float32([1.5, -2]), strict=True)
+
+
 @pytest.mark.parametrize("name", ["w.safetensors", "w.npz"])
 def test_pytorch_loads_our_model(models, torch, tmp_path, name):
     from safetensors.torch import load_file
