@@ -6,6 +6,7 @@ gone, and end too instead of waiting for it.
 
 import atexit
 import os
+import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +28,9 @@ from minigrad.tensors import Tensor
 
 __all__ = ["all_reduce_gradients", "alone", "broadcast", "broadcast_parameters", "gather", "leave", "rank", "size"]
 
-SIZE_VARIABLES, RANK_VARIABLE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"), "PMIX_RANK"
+SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"
+RANK_VARIABLES = "PMIX_RANK", "PMI_ID"  # of launchers that may not tell the job's size, such as `mpiexec -pmi-port`
+PART_BYTES = 1 << 30  # before MPI 4, a message's length is a 32-bit integer
 
 
 class _Gone(NamedTuple):
@@ -42,13 +45,19 @@ class _Job:
 
 
 def _launched() -> int:
-    return max(int(os.environ.get(name) or 1) for name in SIZE_VARIABLES)
+    """How many ranks were started, at least."""
+    sizes = [int(os.environ.get(name) or 1) for name in SIZE_VARIABLES]
+    return max(sizes + [int(os.environ.get(name) or 0) + 1 for name in RANK_VARIABLES])
+
+
+def _may_have_peers() -> bool:
+    return _launched() > 1 or any(name in os.environ for name in RANK_VARIABLES)
 
 
 @atexit.register
 def _end_the_job_after_an_early_failure() -> None:
     """The others would wait forever for this rank to join. A launcher ends them only if it dies by a signal."""
-    if not _Job.has_looked and _launched() > 1 and hasattr(sys, "last_value") and not sys.flags.inspect:
+    if not _Job.has_looked and _may_have_peers() and hasattr(sys, "last_value") and not sys.flags.inspect:
         sys.stdout.flush()
         signal.raise_signal(signal.SIGTERM)
 
@@ -58,7 +67,7 @@ def _world() -> Any:
     if mode.is_alone:
         return None
     if not _Job.has_looked:
-        _Job.world = _join(_launched()) if _launched() > 1 or RANK_VARIABLE in os.environ else None
+        _Job.world = _join(_launched()) if _may_have_peers() else None
         _Job.has_looked = True
     return _Job.world
 
@@ -72,11 +81,12 @@ def _join(launched: int) -> Any:
         raise OSError(
             f"{launched} ranks were started, but mpi4py sees {MPI.COMM_WORLD.size}: use its own MPI's launcher"
         )
-    if MPI.COMM_WORLD.size == 1:
+    for name in *SIZE_VARIABLES, *RANK_VARIABLES:  # a rank's child processes are not ranks
+        os.environ.pop(name, None)
+    world, report = MPI.COMM_WORLD.Dup(), sys.excepthook
+    _share_cores(world.Split_type(MPI.COMM_TYPE_SHARED).allgather(allowed_cores()), prints=world.rank == 0)
+    if world.size == 1:
         return None
-    world, cores, report = MPI.COMM_WORLD.Dup(), allowed_cores(), sys.excepthook
-    neighbours = world.Split_type(MPI.COMM_TYPE_SHARED).allgather(cores)
-    set_num_threads(max(1, min(get_num_threads(), usable_cores() // sum(bool(cores & own) for own in neighbours))))
 
     def report_and_abort(*error: Any) -> None:
         report(*error)
@@ -88,12 +98,22 @@ def _join(launched: int) -> Any:
 
     sys.excepthook = report_and_abort
     atexit.register(lambda: None if MPI.Is_finalized() else leave())
-    # A rank's child processes are not ranks.
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=become_alone)
-    for name in *SIZE_VARIABLES, RANK_VARIABLE:
-        os.environ.pop(name, None)
     return world
+
+
+def _share_cores(neighbours: list[set[int]], prints: bool) -> None:
+    """`neighbours` has the allowed cores of each rank on this host."""
+    sharers = sum(bool(allowed_cores() & own) for own in neighbours)
+    set_num_threads(max(1, min(get_num_threads(), usable_cores() // sharers)))
+    used, offered = len(set().union(*neighbours)), len(allowed_cores(os.getppid()))
+    if prints and used < offered:
+        print(
+            f"note: the launcher bound this host's ranks to {used} of its {offered} cores, which limits their threads. "
+            "To use all, give mpiexec --bind-to none",
+            file=sys.stderr,
+        )
 
 
 def alone() -> Any:
@@ -138,7 +158,19 @@ def leave(error: str | None = None) -> None:
 
 def broadcast(value: Any) -> Any:
     """Rank 0's `value`, on every rank."""
-    return gather(None if rank() else value)[0]
+    if (world := _world()) is None:
+        return value
+    pickled = b"" if world.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    with _exchange([], len(pickled)) as sizes:
+        message = np.empty(sizes[0], np.uint8) if world.rank else np.frombuffer(pickled, np.uint8)
+        _in_parts(world.Bcast, message)
+    return pickle.loads(message.data)
+
+
+def _in_parts(collective: Callable[[np.ndarray], None], flat: np.ndarray) -> None:
+    length = PART_BYTES // flat.itemsize
+    for start in range(0, len(flat), length):
+        collective(flat[start : start + length])
 
 
 @contextmanager
@@ -163,7 +195,7 @@ def _exchanged(tensors: list[Tensor], scale: float, collective: Callable[[np.nda
     with no_grad():
         flat = concat([x.to("cpu").astype(dtype).reshape(x.size) for x in tensors])
         flat = flat if scale == 1 else flat * scale
-        collective(flat.storage.buffer.view(flat.storage))
+        _in_parts(collective, flat.storage.buffer.view(flat.storage))
         parts = split(flat, list(accumulate(x.size for x in tensors[:-1])))
         return [part.reshape(x.shape).astype(x.dtype).to(x.device) for part, x in zip(parts, tensors)]
 

@@ -1,6 +1,7 @@
 """What each rank runs in `test_distributed.py`."""
 
 import os
+import pickle
 import signal
 import sys
 
@@ -9,6 +10,8 @@ import numpy as np
 import minigrad as mg
 import rnn
 from minigrad import distributed
+
+PART_BYTES = 1001
 
 
 def train(dropout=0.0, stop_after=None, **options):
@@ -34,7 +37,27 @@ def train(dropout=0.0, stop_after=None, **options):
     return model.state_dict() | {"history": np.array([epoch[:3] for epoch in history])}
 
 
+class SmallMessages:
+    """A communicator that refuses a buffer above the part size, as MPI 3 does above 2 GiB."""
+
+    def __init__(self, world):
+        self.world, self.rank, self.size, self.Abort = world, world.rank, world.size, world.Abort
+
+    def allgather(self, value):
+        assert len(pickle.dumps(value)) < 2 * PART_BYTES
+        return self.world.allgather(value)
+
+    def Bcast(self, values):
+        assert values.nbytes <= PART_BYTES
+        self.world.Bcast(values)
+
+    def Allreduce(self, in_place, values):
+        assert values.nbytes <= PART_BYTES
+        self.world.Allreduce(in_place, values)
+
+
 def compare():
+    distributed.PART_BYTES, distributed._Job.world = PART_BYTES, SmallMessages(distributed._world())
     results = {"plain": train(), "accumulated": train(accumulate=3), "noisy": train(0.3, stop_after=9)}
     try:
         train(0.3, stop_after=2, resume="state")

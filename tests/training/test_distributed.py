@@ -1,5 +1,6 @@
 """Real MPI ranks, on loopback."""
 
+import os
 import shutil
 import sysconfig
 
@@ -16,8 +17,8 @@ MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
 pytestmark = pytest.mark.skipif(not MPIEXEC, reason="needs the mpich wheel")
 
 
-def two_ranks(*arguments, cwd):
-    launcher = [MPIEXEC, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2"]
+def two_ranks(*arguments, cwd, options=()):
+    launcher = [MPIEXEC, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2", *options]
     return python(*arguments, launcher=launcher, cwd=cwd, timeout=60)
 
 
@@ -60,6 +61,19 @@ def test_gradients_are_weighted_and_cores_are_shared(results):
 def test_a_failure_on_one_rank_ends_the_job(tmp_path, how, message):
     finished = two_ranks("-m", "tests.training.ranks", how, cwd=tmp_path)
     assert finished.returncode != 0 and message in finished.stderr
+
+
+def test_ranks_that_reach_their_launcher_by_a_port(tmp_path):
+    script = "from minigrad import distributed as d; assert d.gather(d.rank()) == [0, 1]"
+    finished = two_ranks("-c", script, cwd=tmp_path, options=["-pmi-port"])
+    assert (finished.returncode, finished.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not shutil.which("taskset") or mg.get_num_threads() < 2, reason="needs taskset and two cores")
+def test_a_binding_that_leaves_cores_idle_is_reported_once(tmp_path):
+    binding = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    finished = two_ranks("-c", "import minigrad; minigrad.distributed.rank()", cwd=tmp_path, options=binding)
+    assert (finished.returncode, finished.stderr.count("--bind-to none")) == (0, 1)
 
 
 def test_the_command_line(tmp_path):

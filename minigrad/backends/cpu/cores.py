@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def allowed_cores() -> set[int]:
-    """The cores of the affinity mask."""
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+def allowed_cores(pid: int = 0) -> set[int]:
+    """The cores of a process's affinity mask, by default this one's."""
+    return os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
