@@ -1,5 +1,6 @@
 """Optimisers, with PyTorch's update rules and defaults. Each updates a parameter in one pass over memory."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -35,7 +36,8 @@ def _check_range(high: float = math.inf, **settings: float) -> None:
 class Optimizer:
     """Changes parameters by their gradients. `lr` may be set between steps."""
 
-    moment_names: Sequence[str] = ()
+    setting_names: Sequence[str] = ("weight_decay",)
+    """The attributes, other than `lr`, that its `state_dict` keeps."""
 
     def __init__(self, parameters: Iterable[Parameter], lr: float, weight_decay: float) -> None:
         self.parameters = list({id(p): p for p in parameters}.values())
@@ -45,6 +47,11 @@ class Optimizer:
         self.lr, self.weight_decay = lr, weight_decay
         self._steps = [0] * len(self.parameters)
         self._moments: list[list[Tensor]] = [[] for _ in self.parameters]
+
+    @property
+    def moment_names(self) -> Sequence[str]:
+        """The names of the running averages that it keeps for each parameter."""
+        return ()
 
     def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
         """The formula for a parameter's `step`-th update, and its settings."""
@@ -59,7 +66,7 @@ class Optimizer:
             gradient, device, moments = promote(p, p.grad)[1], p.storage.buffer.device, self._moments[i]
             if gradient.shape != p.shape:
                 raise ValueError(f"a parameter of shape {p.shape} has a gradient of shape {gradient.shape}")
-            if not self._steps[i]:
+            if len(moments) != len(self.moment_names):
                 moments[:] = [Tensor(eager.zeros(p.shape, p.dtype, device)) for _ in self.moment_names]
             elif moments and (moments[0].dtype is not p.dtype or moments[0].storage.buffer.device != device):
                 moments[:] = [tensor(m, p.dtype, device) for m in moments]
@@ -75,28 +82,40 @@ class Optimizer:
         for p in self.parameters:
             p.grad = None
 
+    def _setting_keys(self) -> dict[str, str]:
+        """Each setting's name by its key. Keys name the class, because AdamW's settings mean other than Adam's."""
+        return {"lr": "lr"} | {f"{type(self).__name__}.{name}": name for name in self.setting_names}
+
     def state_dict(self) -> dict[str, np.ndarray]:
-        """NumPy copies of the learning rate, step counts and moments, in a form that `save` takes."""
-        state = {"lr": np.array(self.lr, np.float64), "steps": np.array(self._steps)}
+        """NumPy copies of the settings, step counts and moments, in a form that `save` takes."""
+        state = {key: np.array(getattr(self, name), np.float64) for key, name in self._setting_keys().items()}
+        state["steps"] = np.array(self._steps)
         for i, moments in enumerate(self._moments):
             state |= {f"{i}.{name}": m.numpy() for name, m in zip(self.moment_names, moments)}
         return state
 
     def load_state_dict(self, state: Mapping[str, TensorLike]) -> None:
-        """Continue from a `state_dict`. If a key or a shape is wrong, nothing changes."""
+        """Continue from the `state_dict` of an optimiser of this class, with its settings. If a key or a shape is
+        wrong, nothing changes."""
+        loaded, wanted = copy.copy(self), {"lr": (), "steps": (len(self.parameters),)}
+        for key, name in self._setting_keys().items():
+            if key in state:  # release 0.1 saved only `lr`
+                wanted[key], value = np.shape(getattr(self, name)), np.asarray(state[key]).tolist()
+                setattr(loaded, name, tuple(value) if isinstance(value, list) else value)
         steps = np.ravel(state.get("steps", ())).tolist()
-        keys = [[f"{i}.{name}" for name in self.moment_names if count] for i, count in enumerate(steps)]
-        wanted = {"lr": (), "steps": (len(self.parameters),)}
+        keys = [[f"{i}.{name}" for name in loaded.moment_names if count] for i, count in enumerate(steps)]
         wanted |= {key: p.shape for p, own in zip(self.parameters, keys) for key in own}
         given = {key: np.shape(value) for key, value in state.items()}
         if wrong := sorted(key for key in wanted | given if wanted.get(key) != given.get(key)):
             raise ValueError(f"the state does not fit this {type(self).__name__}: see {', '.join(wrong)}")
         moments = [[tensor(state[key], p.dtype, p.device) for key in own] for p, own in zip(self.parameters, keys)]
-        self.lr, self._steps, self._moments = float(np.asarray(state["lr"])), steps, moments
+        vars(self).update(vars(loaded), _steps=steps, _moments=moments)
 
 
 class SGD(Optimizer):
     """Gradient descent, optionally with momentum."""
+
+    setting_names = ("weight_decay", "momentum", "dampening", "nesterov")
 
     def __init__(
         self,
@@ -112,7 +131,11 @@ class SGD(Optimizer):
         if nesterov and (not momentum or dampening):
             raise ValueError("nesterov needs momentum and no dampening")
         self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
-        self.moment_names = ("momentum_buffer",) if momentum else ()
+
+    @property
+    def moment_names(self) -> Sequence[str]:
+        """With no momentum it keeps nothing."""
+        return ("momentum_buffer",) if self.momentum else ()
 
     def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
         if not self.moment_names:
@@ -124,6 +147,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam. `weight_decay` is added to the gradient."""
 
+    setting_names = ("weight_decay", "betas", "eps")
     moment_names = ("exp_avg", "exp_avg_sq")
 
     def __init__(
@@ -169,6 +193,7 @@ class AdamW(Adam):
 class RMSprop(Optimizer):
     """Divides each gradient by the root of its running mean square."""
 
+    setting_names = ("weight_decay", "alpha", "eps", "momentum")
     moment_names = ("square_avg", "momentum_buffer")
 
     def __init__(

@@ -42,7 +42,7 @@ def of_model(model: mg.nn.Module, optimizer: mg.optim.Optimizer) -> dict[str, An
     plain = {name: v for name, v in vars(optimizer).items() if isinstance(v, int | float | tuple | np.number)}
     return {
         "optimizer": type(optimizer).__name__,
-        **{name: value for name, value in plain.items() if name != "moment_names"},
+        **plain,
         "dropout rates": [module.p for module in model.modules() if isinstance(module, mg.nn.Dropout)],
         "the model's parameters": digest((name, p.shape, p.dtype.name, p in trained) for name, p in named),
     }

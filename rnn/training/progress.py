@@ -11,7 +11,7 @@ import numpy as np
 import minigrad as mg
 from rnn.training.fingerprints import difference
 
-FORMAT, VERSION = "minigrad-rnn training state", 1
+FORMAT, VERSION = "minigrad-rnn training state", 2
 Arrays = dict[str, np.ndarray]
 
 
@@ -87,8 +87,8 @@ class StateFile:
         record = json.loads(arrays["record"].tobytes()) if "record" in arrays else {}
         if record.get("format") != FORMAT:
             raise ValueError("it is not a training state")
-        if record["version"] != VERSION:
-            raise ValueError(f"it has format version {record['version']}, and this release reads {VERSION}; upgrade")
+        if (version := record["version"]) not in (1, VERSION):  # in version 1 the optimiser's state has no settings
+            raise ValueError(f"it has format version {version}, and this release reads up to {VERSION}; upgrade")
         if changed := difference(record["settings"], self.settings):
             raise ValueError(f"that run differs in {changed}")
 

@@ -38,16 +38,28 @@ def test_updates_match_pytorch(device, torch, name, options):
     assert_close(take_steps(ours, range(5)), theirs.detach())
 
 
-@pytest.mark.parametrize(("name", "options"), CASES[::2])
-def test_a_saved_optimiser_continues_exactly(tmp_path, name, options):
-    def make(values):
-        return getattr(optim, name)([mg.nn.Parameter(values)], **options)
-
-    first = make(normal(5, 7))
-    second = make(take_steps(first, range(3)))
+@pytest.mark.parametrize(("name", "options"), [*CASES, ("RMSprop", {"alpha": 0.5, "eps": 0.1})])
+def test_a_saved_optimiser_continues_exactly_with_its_settings(tmp_path, name, options):
+    first = getattr(optim, name)([mg.nn.Parameter(normal(5, 7))], **options)
+    second = getattr(optim, name)([mg.nn.Parameter(take_steps(first, range(3)))])
     mg.save(first.state_dict(), tmp_path / "state")
     second.load_state_dict(mg.load(tmp_path / "state"))
     np.testing.assert_array_equal(take_steps(second, range(3, 6)), take_steps(first, range(3, 6)))
+
+
+def test_a_state_with_no_settings_keeps_the_optimisers_own():
+    optimizer = optim.Adam([mg.nn.Parameter([1.0])], betas=(0.5, 0.9))
+    optimizer.load_state_dict({"lr": 0.5, "steps": [3], "0.exp_avg": [1.0], "0.exp_avg_sq": [2.0]})
+    assert (optimizer.lr, optimizer.betas, optimizer.state_dict()["0.exp_avg_sq"]) == (0.5, (0.5, 0.9), 2)
+
+
+def test_another_optimisers_state_is_refused_and_changes_nothing():
+    parameters = [mg.nn.Parameter([1.0])]
+    optimizer = optim.AdamW(parameters)
+    before = optimizer.state_dict()
+    with pytest.raises(ValueError, match=r"this AdamW: see Adam\.betas"):
+        optimizer.load_state_dict(optim.Adam(parameters, lr=0.5).state_dict())
+    np.testing.assert_equal(optimizer.state_dict(), before)
 
 
 def test_a_state_for_other_parameters_is_refused():
