@@ -18,6 +18,8 @@ from minigrad.arrays import ROWS, Array, Axis, Layout, Shape, broadcast_shapes, 
 
 LOOPS = 4
 PRODUCTS = ("matmul", "narrow_matmul")
+# A float total that takes many terms, one by one, rounds the later ones away. So long sums are added up in runs.
+TERMS_PER_RUN, MOST_TERMS_WITHOUT_RUNS = 1 << 10, 1 << 12
 
 
 class Arena(IntEnum):
@@ -147,11 +149,47 @@ class Builder:
         """Add `x` into `out`, summing along every axis where `out` has size 1."""
         if 0 in x.shape:
             return
+        axes = _axes_by_stride([out.broadcast(x.shape), x], leader=x) or [(1, (1, 1))]
+        shape, steps = zip(*axes)
+        out_strides, x_strides = zip(*steps)
+        out = out.restrided([size if stride else 1 for size, stride in zip(shape, out_strides)], out_strides)
+        x = x.restrided(shape, x_strides)
+        summed = [axis for axis, size in enumerate(shape) if out.shape[axis] == 1 and size < ROWS]
+        terms = math.prod(shape[axis] for axis in summed)
+        if len(shape) - 1 in summed:  # the kernel itself sums long stretches of a row well
+            terms //= min(shape[-1], MOST_TERMS_WITHOUT_RUNS)
+        if x.dtype.kind == "f" and terms > MOST_TERMS_WITHOUT_RUNS:
+            self.add_up(out, self._sums_of_runs(x, max(summed, key=shape.__getitem__)))
+        elif rows_axis(x.shape) is not None and rows_axis(out.shape) is None:
+            subtotal = self.new(out.shape, out.dtype)  # in a loop, each block of steps is one run
+            self.map("zero", [subtotal])
+            self._accumulate(subtotal, x)
+            self._accumulate(out, subtotal)
+        else:
+            self._accumulate(out, x)
+
+    def _sums_of_runs(self, x: Array, axis: int) -> Array:
+        """`x` with each run of terms along `axis` replaced by its sum. The last run may be shorter."""
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        whole, left = divmod(x.shape[axis], TERMS_PER_RUN)
+        sums = self.new((*before, whole + bool(left), *after), x.dtype)
+        self.map("zero", [sums])
+        # Both get one more axis, which goes along a run.
+        x_strides = (*x.strides[:axis], TERMS_PER_RUN * x.strides[axis], *x.strides[axis:])
+        sum_strides = (*sums.strides[: axis + 1], 0, *sums.strides[axis + 1 :])
+        for first, count, length in (0, whole, TERMS_PER_RUN), (whole, 1, left):
+            if count and length:
+                out = sums.restrided((*before, count, 1, *after), sum_strides, first * sum_strides[axis])
+                self._accumulate(out, x.restrided((*before, count, length, *after), x_strides, first * x_strides[axis]))
+        return sums
+
+    def _accumulate(self, out: Array, x: Array) -> None:
+        """Like `add_up`, with each term added straight to its total."""
         wide = out.broadcast(x.shape)
         axes = _axes_by_stride([wide, x], leader=x)
         out_step, x_step = axes[-1][1] if axes else (1, 1)
         if x_step != 1:
-            self.add_up(out, self.dense(x))
+            self._accumulate(out, self.dense(x))
         elif out_step == 0:
             self.emit("accumulate_sum", axes, [wide, x])
         else:

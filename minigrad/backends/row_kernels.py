@@ -119,13 +119,19 @@ def _mean(loops: Loops, dtype: np.dtype, value: Callable[[Position], Value]) -> 
     return _sum(loops, dtype, value) * (1 / loops.width.astype(dtype))
 
 
+def _center(loops: Loops, x: Row) -> Value:
+    """The row's mean. Measured from the first element, an offset that all elements share adds no rounding error."""
+    first = x.scalar
+    return first + _mean(loops, x.dtype, lambda at: x[at] - first)
+
+
 def inverse_deviation(loops: Loops, out: Row, x: Row, eps: Row) -> None:
-    mean = _mean(loops, x.dtype, lambda at: x[at])
+    mean = _center(loops, x)
     out.scalar = 1 / (_mean(loops, x.dtype, lambda at: (x[at] - mean) * (x[at] - mean)) + eps.scalar).sqrt()
 
 
 def standardize(loops: Loops, out: Row, x: Row, scale: Row) -> None:
-    mean, factor = _mean(loops, x.dtype, lambda at: x[at]), scale.scalar
+    mean, factor = _center(loops, x), scale.scalar
     _fill(loops, out, lambda at: (x[at] - mean) * factor)
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from tests.helpers import ROOT, assert_close, normal, python
+from minigrad.arrays import FLOAT32
+from minigrad.instructions import Builder
+from tests.helpers import ROOT, assert_close, assert_fast_equals_plain, normal, python
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -113,3 +115,75 @@ def test_other_targets(target):
     loop = "tests/recurrent/test_unroll.py::test_wide_batches_on_any_number_of_threads"
     result = python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__, loop, env=TARGETS[target], cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("shape", "view", "axis"),
+    [
+        ((1000, 1001, 4), lambda x: x[:, :, :3], None),
+        ((1_000_003, 3), lambda x: x, 0),
+        ((1_000_003, 3), lambda x: x.T, 1),
+        ((1_000_003, 4), lambda x: x[::-1, ::2], 0),
+        ((2, 500_000, 3), lambda x: x, 1),
+        ((1100, 2, 900, 2), lambda x: x, (0, 2)),
+        ((20, 21, 22, 23, 24), lambda x: x[1:, 1:, 1:, 1:, 1:], None),
+    ],
+)
+def test_sums_of_many_rows_keep_small_terms(shape, view, axis):
+    """Equal terms are the worst case, since their rounding errors do not cancel."""
+    for x in np.full(shape, 0.1, "float32"), np.random.default_rng(0).random(shape, "float32"):
+        ours, exact = view(mg.tensor(x)), view(x).astype(float)
+        np.testing.assert_allclose(ours.sum(axis), exact.sum(axis), rtol=5e-5)
+        np.testing.assert_allclose(mg.var(ours, axis), exact.var(axis), rtol=5e-5, atol=1e-9)
+
+
+def test_sums_in_runs_and_long_rows_on_each_device(device):
+    x = np.full((9001, 2), 0.1, "float32")
+    x[0] = 2**21  # which rounds away any single term that is added to it
+    assert_close(mg.tensor(x).sum(0) - x[0], np.full(2, 900.0), 0.15)
+    x = np.full(40_001, 0.1, "float32")
+    assert (mg.tensor(x) @ np.ones_like(x)).item() == pytest.approx(4000.1, rel=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(10**9 + 7, 3), (7,) * 11, (61,) * 5 + (3,), (3, 5000, 3, 5000, 3)])
+def test_a_huge_sum_takes_few_instructions(shape):
+    build = Builder()
+    summed = tuple(1 if axis % 2 == 0 or size == 7 else size for axis, size in enumerate(shape))
+    build.add_up(build.new(summed, FLOAT32), build.new(shape, FLOAT32))
+    assert 0 < len(build.instructions) < 500
+
+
+def test_bias_gradients_over_many_tokens(threads):
+    threads(1)
+    x, bias = mg.zeros((2000, 500, 2)), mg.nn.Parameter([0.0, 0.0])
+    for y in x + bias, mg.scan(lambda x, h: (x + 0 * h + bias,) * 2, x, mg.zeros((2000, 2)))[0]:
+        bias.grad = None
+        (y * 0.1).sum().backward()
+        np.testing.assert_allclose(bias.grad, 100_000, rtol=1e-4)
+
+
+def test_a_long_sum_inside_a_step():
+    xs, w = normal(3, 4, 5000, 2), mg.nn.Parameter(normal(2), "float64")
+
+    def step(x, h):
+        return (mg.tanh((x * w + h[:, None]).mean(1)),) * 2
+
+    assert_fast_equals_plain(lambda eager: mg.scan(step, xs, normal(3, 2), lengths=[4, 1, 3], eager=eager), [w])
+
+
+def test_very_long_rows():
+    x = np.full(5_000_003, 0.1, "float32")
+    x[::2] = 0.4
+    ours, exact = mg.tensor(x), x.astype(float)
+    assert mg.softmax(ours).numpy().sum(dtype=float) == pytest.approx(1, rel=5e-5)
+    assert mg.logsumexp(ours).item() == pytest.approx(np.log(np.exp(exact).sum()), abs=5e-5)
+    assert (ours @ ours).item() == pytest.approx(exact @ exact, rel=5e-5)
+    assert_close(mg.nn.LayerNorm(len(x))(ours), (exact - exact.mean()) / np.sqrt(exact.var() + 1e-5), 1e-4)
+
+
+def test_layer_norm_ignores_a_large_offset(device):
+    for value in 1234.567, -3.3e20:
+        assert not mg.nn.LayerNorm(650)(np.full((2, 650), value, "float32")).numpy().any()
+    x = (normal(2, 650) + 1234.567).astype("float32")
+    exact = (x - x.mean(1, float, keepdims=True)) / np.sqrt(x.var(1, float, keepdims=True) + 1e-5)
+    assert_close(mg.nn.LayerNorm(650)(x), exact, 3e-5)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from minigrad.backends.cpu.machine import I64, stack_bytes
 from minigrad.backends.cpu.runner import ADDRESSES, FAULT
 from minigrad.backends.cpu.simd import Lanes
 from minigrad.backends.encoding import FIELDS, HEADER, PARAMS, WORD
-from minigrad.instructions import LOOPS
+from minigrad.instructions import LOOPS, TERMS_PER_RUN
 
 
 @contextmanager
@@ -127,25 +128,35 @@ class Loops:
 
     def sweep(self, body: Callable[[Position], None]) -> None:
         """Run `body` along the row."""
-        b, width = self.builder, self.dims[-1]
+        self._sweep_part(body, I64(0), self.dims[-1])
+
+    def _sweep_part(self, body: Callable[[Position], None], first: Any, width: Any) -> None:
+        b = self.builder
         whole = b.and_(width, I64(-self.lanes))
         with b.if_then(b.icmp_signed(">", whole, I64(0))), repeat(b, whole, self.lanes) as column:
-            body(Position(column, None))
+            body(Position(b.add(first, column), None))
         if self.lanes > 1:
             with b.if_then(b.icmp_signed("<", whole, width)):
-                body(Position(whole, Lanes.below(b, b.sub(width, whole), self.lanes)))
+                body(Position(b.add(first, whole), Lanes.below(b, b.sub(width, whole), self.lanes)))
 
     def reduce(self, combine: Callable[..., Lanes], start: Lanes, value: Callable[[Position], Lanes]) -> Lanes:
-        """Combine values along the row. Every lane begins at `start`, and every lane holds the result."""
-        b = self.builder
-        total = cgutils.alloca_once_value(b, start.value)
+        """Combine values along the row, in runs that each begin at `start`. Every lane holds the result."""
+        b, width, run_width = self.builder, self.dims[-1], TERMS_PER_RUN * self.lanes
+        total, run = (cgutils.alloca_once_value(b, start.value) for _ in range(2))
 
-        def accumulate(at: Position) -> None:
-            old = start.holding(b.load(total))
+        def accumulate(into: Any, at: Position) -> None:
+            old = start.holding(b.load(into))
             new = combine(old, value(at))
-            b.store((new if at.mask is None else at.mask.select(new, old)).value, total)
+            b.store((new if at.mask is None else at.mask.select(new, old)).value, into)
 
-        self.sweep(accumulate)
+        # What whole runs leave over comes first. For most rows, that is everything.
+        whole = b.and_(width, I64(-run_width))
+        self._sweep_part(partial(accumulate, total), whole, b.sub(width, whole))
+        with b.if_then(b.icmp_signed(">", whole, I64(0)), likely=False), repeat(b, whole, run_width) as first:
+            b.store(start.value, run)
+            with repeat(b, I64(run_width), self.lanes) as column:
+                accumulate(run, Position(b.add(first, column), None))
+            b.store(combine(start.holding(b.load(total)), start.holding(b.load(run))).value, total)
         return start.holding(b.load(total)).across(combine)
 
     def sum_dtype(self, dtype: np.dtype) -> np.dtype:

@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import BOOL, INT64
+from minigrad.arrays import BOOL, FLOAT32, INT64
 from minigrad.backends.cuda import device
 from minigrad.backends.encoding import FIELDS, HEADER, PARAMS
 from minigrad.backends.row_kernels import ROW_KERNELS
+from minigrad.instructions import TERMS_PER_RUN
 
 COLUMNS_PER_THREAD = 8
 SCRATCH_BYTES = device.THREADS * 8
@@ -185,8 +186,17 @@ class Loops:
         def read(index: str) -> Value:
             return self.assign(f"{shared}[{index}]", stored).astype(start.dtype)
 
-        self.sweep(lambda column: self.write(f"{total} = {combine(total, value(column))}"))
-        self.write(f"{shared}[thread] = {total.astype(stored)}")
+        def accumulate(column: str) -> None:
+            self.write(f"{run} = {combine(run, value(column))}")
+            # After each run of terms, add it to the total. float64 needs no runs, and has no register to spare.
+            if start.dtype == FLOAT32:
+                with self.nested(f"if {column} & {device.THREADS * TERMS_PER_RUN - 1} < THREADS:"):
+                    self.write(f"{total} = {combine(total, run)}")
+                    self.write(f"{run} = {start}")
+
+        run = self.assign(start.code, start.dtype)
+        self.sweep(accumulate)
+        self.write(f"{shared}[thread] = {(combine(total, run) if start.dtype == FLOAT32 else run).astype(stored)}")
         self.write("barrier()")
         half = self.assign("lanes // 2", INT64)
         with self.nested(f"while {half} > 0:"):
