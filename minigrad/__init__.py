@@ -1,14 +1,26 @@
-"""A small reverse-mode autodiff library with its own kernels, in which any recurrent step runs fused."""
+"""A small autodiff library with its own kernels, in which any recurrent step runs fused."""
 
 from minigrad import distributed, nn, optim, tree
-from minigrad.arrays import BOOL as bool_
-from minigrad.arrays import FLOAT32 as float32
-from minigrad.arrays import FLOAT64 as float64
-from minigrad.arrays import INT64 as int64
+from minigrad import ops as ops
 from minigrad.backends import DeviceError
 from minigrad.backends.cpu.threads import get_num_threads, set_num_threads
-from minigrad.functions.creation import arange, from_dlpack, full, ones, zeros, zeros_like
-from minigrad.functions.elementwise import (
+from minigrad.backends.layout import BOOL as bool_
+from minigrad.backends.layout import FLOAT32 as float32
+from minigrad.backends.layout import FLOAT64 as float64
+from minigrad.backends.layout import INT64 as int64
+from minigrad.compiler.trace import SideEffectError
+from minigrad.core.convert import tensor
+from minigrad.core.mode import get_precision, no_grad, on_device, precision
+from minigrad.core.tensor import Tensor, TensorLike
+from minigrad.derivatives.check import check_gradients
+from minigrad.derivatives.custom import custom_gradient
+from minigrad.derivatives.transforms import grad, jacobian, jvp, value_and_grad
+from minigrad.loops.explain import explain
+from minigrad.loops.purity import SlowLoopWarning
+from minigrad.loops.scan import check_lengths, scan
+from minigrad.loops.stepper import Stepper
+from minigrad.ops.creation import arange, from_dlpack, full, ones, zeros, zeros_like
+from minigrad.ops.elementwise import (
     abs,
     clip,
     cos,
@@ -24,8 +36,11 @@ from minigrad.functions.elementwise import (
     tanh,
     where,
 )
-from minigrad.functions.reductions import argmax, log_softmax, logsumexp, max, mean, min, softmax, sum, var
-from minigrad.functions.shapes import (
+from minigrad.ops.indexing import take_along_axis
+from minigrad.ops.matmul import matmul
+from minigrad.ops.random import get_rng_state, rand, randn, seed, set_rng_state
+from minigrad.ops.reductions import argmax, max, mean, min, sum, var
+from minigrad.ops.shapes import (
     broadcast_to,
     concat,
     expand_dims,
@@ -35,20 +50,10 @@ from minigrad.functions.shapes import (
     squeeze,
     stack,
     swapaxes,
-    take_along_axis,
     transpose,
 )
-from minigrad.gradcheck import check_gradients
-from minigrad.gradients import custom_gradient, grad, no_grad, value_and_grad
-from minigrad.loops.effects import SideEffectError
-from minigrad.loops.explain import explain
-from minigrad.loops.scan import check_lengths, scan
-from minigrad.loops.stepper import Stepper
-from minigrad.loops.vetting import SlowLoopWarning
-from minigrad.random import get_rng_state, rand, randn, seed, set_rng_state
+from minigrad.ops.softmax import log_softmax, logsumexp, softmax
 from minigrad.serialize import load, save, write_atomically
-from minigrad.tape import get_precision, on_device, precision
-from minigrad.tensors import Tensor, TensorLike, matmul, tensor
 
 __all__ = [
     "DeviceError",
@@ -82,6 +87,8 @@ __all__ = [
     "get_rng_state",
     "grad",
     "int64",
+    "jacobian",
+    "jvp",
     "load",
     "log",
     "log_softmax",

@@ -19,12 +19,11 @@ import numpy as np
 
 from minigrad.backends.cpu.cores import allowed_cores, usable_cores
 from minigrad.backends.cpu.threads import get_num_threads, set_num_threads
-from minigrad.functions.creation import zeros_like
-from minigrad.functions.shapes import concat, split
-from minigrad.gradients import no_grad
+from minigrad.core.mode import Setting, mode, no_grad
+from minigrad.core.tensor import Tensor
 from minigrad.nn.module import Parameter
-from minigrad.tape import Setting, mode
-from minigrad.tensors import Tensor
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.shapes import concat, split
 
 __all__ = ["all_reduce_gradients", "alone", "broadcast", "broadcast_parameters", "gather", "leave", "rank", "size"]
 
@@ -118,7 +117,7 @@ def _share_cores(neighbours: list[set[int]], prints: bool) -> None:
 
 def alone() -> Any:
     """A context in which this thread acts as the only rank, for instance to train a model of its own."""
-    return Setting("is_alone", True)
+    return Setting(is_alone=True)
 
 
 def rank() -> int:

@@ -13,8 +13,8 @@ from typing import BinaryIO
 import numpy as np
 import safetensors.numpy
 
-from minigrad.foreign import as_numpy
-from minigrad.tensors import TensorLike
+from minigrad.core.foreign import as_numpy
+from minigrad.core.tensor import TensorLike
 
 ZIP_STARTS = b"PK\x03\x04", b"PK\x05\x06"
 ALWAYS_UNPACKED, MOST_COMPRESSION = 1 << 28, 100

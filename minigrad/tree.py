@@ -1,21 +1,33 @@
-"""Nested tuples of tensors, such as a recurrent state. Named tuples keep their type, and None is empty."""
+"""Nested structures of tensors, such as a recurrent state: tuples, named tuples, dicts, and lists of tensors.
+
+None is an empty structure. A list of numbers or arrays is not a structure, but data for one tensor.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from minigrad.core.tensor import Tensor
+
 Tree = Any
 
 
+def _is_branch(tree: Tree) -> bool:
+    if type(tree) is not list:
+        return isinstance(tree, (tuple, dict))
+    first = next((item for item in tree if item is not None), None)
+    return any(isinstance(leaf, Tensor) or leaf is ... for leaf in leaves(first))
+
+
 def leaves(tree: Tree) -> list[Any]:
-    """Everything in `tree` that is not a tuple or None, in order."""
-    if not isinstance(tree, tuple):
+    """Everything in `tree` that is not a structure, in order."""
+    if isinstance(tree, Tensor) or not _is_branch(tree):
         return [] if tree is None else [tree]
     found = []
-    for branch in tree:
-        if isinstance(branch, tuple):
-            found += leaves(branch)
-        elif branch is not None:
+    for branch in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(branch, Tensor):
             found.append(branch)
+        else:
+            found += leaves(branch)
     return found
 
 
@@ -31,13 +43,15 @@ def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
 
 
 def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """`function` applied to each leaf of `tree`, with the matching leaves of `others`."""
+    """`function` applied to each leaf of `tree`, with the matching leaves of `others`. Dicts match by key."""
+    if isinstance(tree, Tensor) or not _is_branch(tree):
+        return None if tree is None else function(tree, *others)
+    if isinstance(tree, dict):
+        return {key: map(function, branch, *[other[key] for other in others]) for key, branch in tree.items()}
     if others:
-        groups = zip(leaves(tree), *[leaves(other) for other in others], strict=True)
-        return unflatten(tree, [function(*group) for group in groups])
-    if not isinstance(tree, tuple):
-        return None if tree is None else function(tree)
-    branches = []
-    for branch in tree:
-        branches.append(map(function, branch) if branch is None or isinstance(branch, tuple) else function(branch))
-    return tuple(branches) if type(tree) is tuple or not hasattr(tree, "_fields") else type(tree)(*branches)
+        branches = [map(function, *group) for group in zip(tree, *others, strict=True)]
+    else:
+        branches = [function(branch) if isinstance(branch, Tensor) else map(function, branch) for branch in tree]
+    if type(tree) is list:
+        return branches
+    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)

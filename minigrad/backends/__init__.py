@@ -1,4 +1,6 @@
-"""Kernels and memory. A backend is a package with these names:
+"""Strided arrays (`layout`), kernel calls over them (`instructions`), and the devices that run those.
+
+A backend is a package with these names:
 
 Buffer        pooled bytes with an `address`, which `write` and `read` copy from and to NumPy
 Program       instructions that run once

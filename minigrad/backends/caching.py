@@ -8,12 +8,13 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from minigrad.backends.row_kernels import KERNEL_SOURCES
+
 
 @cache
 def _sources() -> bytes:
     """Numba's own stamp sees one file only, and misses edits to helpers."""
-    folder = Path(__file__).parent
-    paths = [folder.parent / "instructions.py", *sorted(folder.rglob("*.py"))]
+    paths = sorted({*Path(__file__).parent.rglob("*.py"), *map(Path, KERNEL_SOURCES)})
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from minigrad.arrays import ROWS, rows_axis
-from minigrad.instructions import LOOPS, Arena, Group, Instruction
+from minigrad.backends.instructions import LOOPS, Arena, Group, Instruction
+from minigrad.backends.layout import ROWS, rows_axis
 
 WORD = 8
 
@@ -30,7 +30,7 @@ OUT, A, B, ADDEND = (HEADER + operand * FIELDS for operand in range(4))
 
 # A job, one for each launch or task: this header, the rows in each arena, then the bases of the program's slots.
 # REPORT is the address of three words for an index that is out of range: a flag, the index and its limit.
-TABLE, REPORT, BOARD, THREADS, TASKS, JOB_WORDS, BACKWARD, STARTS, STEPS, SIZES = range(10)
+TABLE, REPORT, BOARD, THREADS, TASKS, JOB_WORDS, BACKWARD, STARTS, STEPS, SHIFT, SIZES = range(11)
 BASES = SIZES + len(Arena)
 
 
@@ -53,7 +53,7 @@ def _encode(instruction: Instruction) -> list[int]:
     for x in operands:
         slot, size = x.buffer, x.dtype.itemsize
         line += [stride * size for stride in x.strides]
-        pitch = slot.pitch if slot.arena in (Arena.BLOCK, Arena.SEQUENCE) else 0
+        pitch = slot.pitch if slot.arena in (Arena.BLOCK, Arena.PACKED) else 0
         line += [slot.base, slot.offset + x.offset * size, slot.arena, slot.place, pitch]
     return line
 
@@ -66,16 +66,18 @@ class Task(NamedTuple):
     starts: int
     """The address of `counts` on the device."""
     steps: int
-    sizes: tuple[int, int, int]
-    """Its sequences, the tokens in a block, and all of its tokens."""
+    shift: int
+    """What to add to a token's number within the share, to get its row in a packed array."""
+    rows: int
+    block_rows: int
 
 
 def encode_jobs(tasks: Sequence[Task], bases: Sequence[Sequence[int]], head: Sequence[int], backward: bool) -> bytes:
     """`bases` has a list for each task, and `head` is the words before TASKS."""
     count, size, jobs = len(tasks), BASES + len(bases[0]), []
     pack = _packer(size)
-    for (_, starts, steps, sizes), own in zip(tasks, bases):
-        jobs.append(pack(*head, count, size, backward, starts, steps, 0, *sizes, *own))
+    for (_, starts, steps, shift, rows, block_rows), own in zip(tasks, bases):
+        jobs.append(pack(*head, count, size, backward, starts, steps, shift, 0, rows, block_rows, 0, *own))
     return b"".join(jobs)
 
 

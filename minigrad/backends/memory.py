@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.backends.layout import Array
 
-CACHE_LINE = 64
+CACHE_LINE, PAGE = 64, 4096
 FINELY_SIZED = 16 << 20
 
 Block = tuple[Any, int]

@@ -21,6 +21,7 @@ from minigrad.backends.encoding import (
     PITCH,
     PLACE,
     ROWS_AXIS,
+    SHIFT,
     SIZES,
     STARTS,
     STEPS,
@@ -28,12 +29,12 @@ from minigrad.backends.encoding import (
     TABLE,
     WORD,
 )
-from minigrad.instructions import Arena
+from minigrad.backends.instructions import Arena
 
 STEP, BLOCK = int(Arena.STEP), int(Arena.BLOCK)
 
 Position = tuple[int, int, int]
-"""The rows to compute now, and the first of them within the block and within all tokens."""
+"""The rows to compute now, and the first of them within the block and within the packed arrays."""
 
 
 def binders(jit: Callable[..., Any], words: Callable[[int], Any]) -> tuple[Any, Any]:
@@ -81,7 +82,11 @@ def walker(jit: Callable[..., Any], words: Callable[[int], Any], run_group: Call
                     at = job[SIZES + STEP], 0, 0
                     if 0 < number < last:
                         step = high - span - i if backward else low + i
-                        at = starts[step + span] - starts[step], starts[step] - starts[low], starts[step] - starts[0]
+                        at = (
+                            starts[step + span] - starts[step],
+                            starts[step] - starts[low],
+                            starts[step] + job[SHIFT],
+                        )
                     run_group(group, job_address, at, context)
                 group += words(group)[GROUP_WORDS] * WORD
             done += high - low

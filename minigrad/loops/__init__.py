@@ -1,10 +1,9 @@
-"""Runs any recurrent step as a step program.
+"""`scan`: runs any recurrent step as a step program.
 
-    trace      step function       -> the ops of one step (rows.py keeps track of the batch axis)
-    derive     those ops           -> a forward loop and a backward loop, as graphs (products.py rewrites some)
-    hoist      a loop              -> which ops run before, inside and after the recurrence
-    program    ops in three stages -> instructions and the memory that they use (placement.py)
-    execute    program + schedule  -> kernel calls (plan.py keeps the programs, binding.py gives them memory)
-
-`plain` is the ordinary Python loop, whose results all of this must reproduce.
+scan      the public call, which checks its arguments and picks the way to run
+plain     the ordinary Python loop, whose results all else must reproduce
+tracing   from a step to a loop for the compiler
+purity    makes sure that one trace can stand for every call of the step, with a `snapshot` of what it can reach
+op        a compiled loop as an op on the tape
+stepper   one step at a time
 """

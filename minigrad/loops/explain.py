@@ -1,21 +1,20 @@
 """A step's plan as text."""
 
 import re
-from typing import Any
 
 from minigrad import tree
-from minigrad.arrays import ROWS
-from minigrad.gradients import recording
-from minigrad.loops.graph import Term
-from minigrad.loops.hoist import Stage
+from minigrad.backends.layout import ROWS
+from minigrad.compiler.differentiate import gradient
+from minigrad.compiler.graph import Literal, Node
+from minigrad.compiler.hoist import Stage
+from minigrad.compiler.loop import Loop
+from minigrad.compiler.lower import Lowering
+from minigrad.compiler.residuals import with_residuals
+from minigrad.core.mode import RECORDING
+from minigrad.core.op import Op, View
 from minigrad.loops.plain import Step
-from minigrad.loops.plan import plan_for
-from minigrad.loops.program import StepProgram
-from minigrad.loops.scan import checked_arguments
-from minigrad.loops.vetting import checked_trace
-from minigrad.ops.base import View
+from minigrad.loops.scan import checked_arguments, traced
 from minigrad.ops.shapes import Slice, Transpose
-from minigrad.tensors import Tensor
 
 HEADINGS = {
     Stage.BEFORE: "hoisted before the recurrence, for a block of steps",
@@ -26,37 +25,54 @@ HEADINGS = {
 
 def explain(step: Step, xs: tree.Tree, state: tree.Tree) -> str:
     """What `scan(step, xs, state)` would run, forward and backward: what is hoisted, and what runs per step."""
-    xs, state, leaves, batch, time = checked_arguments(xs, state)
-    with recording(True):
-        traced = checked_trace(step, xs, state, max(batch, 1), batch * time)
-    if traced is None:
+    xs, state, batch = checked_arguments(xs, state)
+    if (trace := RECORDING.run(traced, step, xs, state, batch._replace(size=max(batch.size, 1)), False, None)) is None:
         return "a plain Python loop: see the warning for the reason"
-    inputs: list[Any] = [*leaves, *traced[1].captured]
-    tracked = tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    plan = plan_for(traced[1].structure, tracked, inputs[0].device, False)
-    names: dict[Term, str] = {}
-    lines = ["forward", *_describe(plan.forward(True, True), names)]
-    if any(tracked):
-        lines.append(f"  saved for backward: {', '.join(names[term] for term in plan.step.saves) or 'nothing'}")
-        lines += ["backward", *_describe(plan.backward(tuple(range(len(plan.step.outputs))))[1], names)]
+    tracked = {node for node, x in (*zip(trace.outer.inputs, tree.leaves((xs, state))), *trace.known.items()) if x.node}
+    needs = tuple(node in tracked for node in trace.outer.results)
+    loop: Loop = with_residuals[trace.loop, needs, None, True] if any(needs) else trace.loop
+    forward, lowering = _Names(), Lowering(loop, batch.device)
+    inputs = [forward.add(node, kind.name.lower()) for node, kind in zip(loop.graph.inputs, loop.input_kinds)]
+    lines = ["forward", *forward.describe(lowering)]
+    if any(needs):
+        results, count = [forward[node] for node in lowering.results], len(trace.loop.result_kinds)
+        found = gradient[loop, needs, tuple(range(count)), None, False]
+        names = {"input": inputs, "result": results, "seed": [f"d_{name}" for name in results]}
+        backward = _Names(first=len(forward))
+        backward.update((node, names[role][i]) for node, (role, i) in zip(found.loop.graph.inputs, found.sources))
+        lines += [f"  saved for backward: {', '.join(results[count:]) or 'nothing'}", "backward"]
+        lines += backward.describe(Lowering(found.loop, batch.device))
     return "\n".join(lines)
 
 
-def _describe(program: StepProgram, names: dict[Term, str]) -> list[str]:
-    lines: dict[Stage, list[str]] = {stage: [] for stage in Stage}
-    for term, (stage, op, inputs) in program.recipes.items():
-        if isinstance(op, View):
-            names.setdefault(term, names[inputs[0]] + _view_suffix(op, inputs[0]))
-            continue
-        names.setdefault(term, f"{term.kind.name.lower() if term.kind else 'v'}{len(names)}")
-        if op is not None:
-            name = re.sub(r"(?<=.)([A-Z])", r"_\1", repr(op).partition("(")[0]).lower()
-            sizes = ", ".join("batch" if size == ROWS else str(size // ROWS or size) for size in term.shape)
-            lines[stage].append(f"    {names[term]} = {name}({', '.join(names[x] for x in inputs)})  ({sizes})")
-    return [line for stage, own in lines.items() if own for line in (f"  {HEADINGS[stage]}", *own)]
+class _Names(dict[Node, str]):
+    def __init__(self, first: int = 0) -> None:
+        self._first = first
+
+    def add(self, node: Node, prefix: str) -> str:
+        return self.setdefault(node, f"{prefix}{self._first + len(self)}")
+
+    def describe(self, lowering: Lowering) -> list[str]:
+        lines: dict[Stage, list[str]] = {stage: [] for stage in Stage}
+        for node, (stage, op, inputs) in lowering.recipes.items():
+            if isinstance(op, View):
+                self[node] = self[inputs[0]] + _view_suffix(op, inputs[0])
+            elif isinstance(node.op, Literal):
+                self[node] = node.op.text
+            elif op is None:
+                self.add(node, "earlier" if node.has_rows else "shared")
+            else:
+                sizes = ", ".join("batch" if size == ROWS else str(size // ROWS or size) for size in node.shape)
+                operands = ", ".join(self[x] for x in inputs)
+                lines[stage].append(f"    {self.add(node, 'v')} = {_name(op)}({operands})  ({sizes})")
+        return [line for stage, own in lines.items() if own for line in (f"  {HEADINGS[stage]}", *own)]
 
 
-def _view_suffix(op: View, source: Term) -> str:
+def _name(op: Op) -> str:
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", repr(op).partition("(")[0]).lower().removeprefix("row_")
+
+
+def _view_suffix(op: View, source: Node) -> str:
     if isinstance(op, Slice):
         spans = (
             ":" if span == range(size) else f"{span.start}:{span.stop}" for span, size in zip(op.region, source.shape)

@@ -4,86 +4,90 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import eager, tree
-from minigrad.loops.binding import Pass
+from minigrad import tree
+from minigrad.compiler.executable import executables
+from minigrad.core.convert import tensor
+from minigrad.core.executable import contiguous, copy
+from minigrad.core.tensor import Tensor
 from minigrad.loops.plain import Step
-from minigrad.loops.plan import plan_for
-from minigrad.loops.scan import checked_arguments, scan
-from minigrad.loops.trace import Replay
-from minigrad.loops.vetting import checked_trace
+from minigrad.loops.scan import checked_arguments, scan, traced
+from minigrad.loops.snapshot import Snapshot
 from minigrad.nn.module import inference
-from minigrad.tensors import Tensor, tensor
 
 
 class Stepper:
     """Runs `step(x, state) -> (y, state)` on one NumPy input (batch, ...) after another, and keeps the state.
 
-    The step is traced once, under `nn.inference`, for inputs with the shapes and dtypes of `x`. Parameters that
-    change are seen at the next call. On a GPU, or if the step is random or reads a captured tensor's values, it is
-    traced at every call. It is not for use from two threads at once.
+    The step is traced under `nn.inference`, for inputs with the shapes and dtypes of `x`, and again whenever a
+    parameter or other data that it uses has changed. On a GPU, or if the step is random, it is traced at every call. A
+    call that raises leaves the state as it was. It is not for use from two threads at once.
     """
 
     def __init__(self, step: Step, x: tree.Tree, state: tree.Tree) -> None:
-        xs, state, _, self._batch, _ = checked_arguments(
+        xs, state, self._batch = checked_arguments(
             tree.map(lambda t: t[:, None] if isinstance(t, Tensor) else np.asarray(t, tensor(t).dtype)[:, None], x),
             state,
         )
         self._step, self._xs = step, tree.map(lambda t: tensor(t, device="cpu"), xs)
-        self._device = tree.leaves(xs)[0].device
-        self._state = tree.map(lambda t: Tensor(eager.copy(t.storage)), state)
         self._inputs = [t.storage.buffer.view(t.storage)[:, 0] for t in tree.leaves(self._xs)]
+        # A step reads one of these and writes the other. They change places only once it has succeeded.
+        self._states = [tree.map(lambda t: Tensor(copy(t.storage)), state) for _ in range(2)]
+        self._turn = 0
         self._bind()
 
     def _bind(self) -> None:
-        self._watched: list[tuple[Tensor, Any]] = []
-        self._run, self._is_plain = self._run_unbound, False
-        if self._device != "cpu" or not self._batch:
-            return
-        with inference():
-            traced = checked_trace(self._step, self._xs, self._state, self._batch, self._batch)
-        self._is_plain = traced is None
-        if traced is None or traced[1].is_random or traced[0].has_read_values:
-            return
-        tracer, trace = traced
-        self._watched = [(x, x.storage) for x in Replay(tracer, trace).sources() if type(x) is not Tensor]
-        given: list[Any] = [*tree.leaves((self._xs, self._state)), *trace.captured]
-        plan = plan_for(trace.structure, (False,) * len(given), "cpu", False)
-        if others := {x.device for x in given} - {"cpu"}:
-            raise eager.mixed_devices(others.pop(), "cpu")
-        values = {term: eager.contiguous(x.storage) for term, x in zip(plan.step.inputs, given)}
-        self._pass = Pass(plan, plan.forward(True, False), plan.schedule(None, self._batch, 1, False), values)
-        state = [x.storage for x in tree.leaves(self._state)]
-        self._run = self._pass.bind(self._pass.span(0, 1), state, state)  # type: ignore[assignment]
-        self._outputs = tree.unflatten(trace.output_tree, [y.buffer.view(y)[:, 0] for y in self._pass.outputs])
+        before, batch = Snapshot(self._step), self._batch
+        runs: Any = None
+        trace, is_plain = None, False
+        if batch.device == "cpu" and batch.size:
+            trace = inference().run(traced, self._step, self._xs, self._states[0], batch, False, None)
+            is_plain = trace is None
+        is_current = before.quick_check(trace.captured if trace else ())
+        is_stale = bool(before.changes())  # another thread made a change while the step was traced
+        if trace is not None and not trace.keys:
+            executable, schedule = executables[trace.loop, "cpu"], batch.schedule(1)
+            count = len(tree.leaves(trace.outputs))
+            outputs, runs = [executable.allocate(j, schedule, schedule.steps) for j in range(count)], []
+            for old, new in self._states, self._states[::-1]:
+                inputs = inference().run(trace.loop_inputs, tree.leaves((self._xs, old)))
+                values = executable.values_of([contiguous(x.storage) for x in inputs])
+                outs = [*outputs, *(x.storage for x in tree.leaves(new))]
+                runs.append(executable.prepare(schedule, values, outs, schedule.steps, schedule.steps))
+            self._nesting, self._outputs = trace.outputs, [y.buffer.view(y)[:, 0] for y in outputs]
+        self._runs, self._is_plain, self._is_current = runs, is_plain, (lambda: False) if is_stale else is_current
 
     def _run_unbound(self) -> None:
         """For a step whose call cannot be prepared once and for all."""
-        xs = tree.map(lambda x: tensor(x, device=self._device), self._xs)
-        with inference():
-            ys, self._state = scan(self._step, xs, self._state, eager=self._is_plain)
-        self._outputs = tree.map(lambda y: y.numpy()[:, 0], ys)
+        xs = tree.map(lambda x: tensor(x, device=self._batch.device), self._xs)
+        ys, state = inference().run(scan, self._step, xs, self._states[self._turn], eager=self._is_plain)
+        self._nesting, self._outputs = tree.structure(ys), [y.numpy()[:, 0] for y in tree.leaves(ys)]
+        self._states[1 - self._turn] = tree.map(lambda t: Tensor(copy(t.storage)), state)
 
     @property
     def state(self) -> tree.Tree:
         """A copy of the current state."""
-        return tree.map(tensor, self._state)
+        return tree.map(tensor, self._states[self._turn])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is bound afresh, since this one holds addresses."""
-        return Stepper, (self._step, tree.map(lambda x: x[:, 0].to(self._device), self._xs), self.state)
+        return Stepper, (self._step, tree.map(lambda x: x[:, 0].to(self._batch.device), self._xs), self.state)
 
     def __call__(self, x: tree.Tree) -> tree.Tree:
         """Take a step, and return its output as NumPy arrays (batch, ...)."""
-        for parameter, storage in self._watched:
-            if parameter.storage is not storage:
-                self._bind()
-                break
-        for target, value in zip(self._inputs, (x,) if type(x) is np.ndarray else tree.leaves(x), strict=True):
-            if type(value) is not np.ndarray or value.dtype is not target.dtype:
-                value = np.asarray(value).astype(target.dtype, casting="same_kind")
+        if not self._is_current():
+            self._bind()
+        given = [x] if type(x) is np.ndarray else tree.leaves(tree.map(lambda _, own: np.asarray(own), self._xs, x))
+        for target, value in zip(self._inputs, given, strict=True):
+            if value.dtype is not target.dtype:
+                value = value.astype(target.dtype, casting="same_kind")
             if value.shape != target.shape:
                 raise ValueError(f"the input has shape {value.shape}, but the earlier ones had {target.shape}")
             target[...] = value
-        self._run()
-        outputs = self._outputs
-        return outputs.copy() if type(outputs) is np.ndarray else tree.map(np.copy, outputs)
+        if self._runs is None:
+            self._run_unbound()
+        else:
+            self._runs[self._turn]()
+        self._turn = 1 - self._turn
+        if self._nesting is ...:
+            return self._outputs[0].copy()
+        return tree.unflatten(self._nesting, map(np.copy, self._outputs))

@@ -10,7 +10,7 @@ from minigrad.nn.losses import (
     linear_cross_entropy,
     mse_loss,
 )
-from minigrad.nn.module import Module, Parameter, inference
+from minigrad.nn.module import Module, Parameter, has_forward_of, inference
 
 __all__ = [
     "Dropout",
@@ -24,6 +24,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "check_sizes",
     "cross_entropy",
+    "has_forward_of",
     "inference",
     "init",
     "l1_loss",

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from minigrad.functions.creation import full
 from minigrad.nn.module import Parameter
-from minigrad.random import rand, randn
+from minigrad.ops.creation import full
+from minigrad.ops.random import rand, randn
 
 
 def constant(parameter: Parameter, value: float) -> Parameter:

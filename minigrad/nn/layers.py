@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import FLOAT32, INT64
-from minigrad.functions.elementwise import where
-from minigrad.lookups import Lookup, look_up
+from minigrad.backends.layout import FLOAT32, INT64
+from minigrad.core.convert import beside, promote
+from minigrad.core.mode import mode
+from minigrad.core.tensor import Tensor, TensorLike
 from minigrad.nn import init
+from minigrad.nn.lookups import Lookup, look_up
 from minigrad.nn.module import Module, Parameter
-from minigrad.ops.elementwise import DROPOUT
+from minigrad.ops.elementwise import DROPOUT, where
 from minigrad.ops.matmul import MATMULS
-from minigrad.ops.reductions import INVERSE_DEVIATION, STANDARDIZE
-from minigrad.random import uniform
-from minigrad.tape import mode
-from minigrad.tensors import Tensor, TensorLike, beside, promote
+from minigrad.ops.normalization import standardized
+from minigrad.ops.random import noise
 
 
 def check_sizes(**sizes: int) -> None:
@@ -102,7 +102,7 @@ class LayerNorm(Module):
         if x.shape[-count:] != shape:
             raise ValueError(f"expected an input that ends in shape {shape}, but got {x.shape}")
         rows = x if count == 1 else x.reshape(*x.shape[:-count], math.prod(shape))
-        y = STANDARDIZE(rows, INVERSE_DEVIATION(rows, x.constant(self.eps)))
+        y = standardized(rows, self.eps)
         y = y if count == 1 else y.reshape(x.shape)
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias
@@ -127,7 +127,7 @@ class Dropout(Module):
         x, rate = promote(x, self.p, least=FLOAT32)
         has_time = self.per_sequence and mode.noise is None and x.ndim > 2
         shape = (x.shape[0], 1, *x.shape[2:]) if has_time else x.shape
-        return DROPOUT(x, uniform(shape, x.dtype, x.device, self.per_sequence), rate)
+        return DROPOUT(x, noise(shape, x.dtype, x.device, self.per_sequence), rate)
 
 
 class Sequential(Module):

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import BOOL, FLOAT32, broadcast_shapes
-from minigrad.functions.creation import full
-from minigrad.functions.elementwise import maximum, softplus, where
-from minigrad.functions.shapes import broadcast_to, concat, split
-from minigrad.gradients import custom_gradient, value_and_grad
+from minigrad.backends.layout import BOOL, FLOAT32, broadcast_shapes
+from minigrad.core.autodiff import Rule, Tape, defined_by
+from minigrad.core.convert import beside, promote
+from minigrad.core.mode import NOT_RECORDING, mode
+from minigrad.core.op import Derivatives, Tensors
+from minigrad.core.tensor import Tensor, TensorLike
 from minigrad.nn.layers import Linear, as_ids, linear
-from minigrad.ops.reductions import CROSS_ENTROPY
-from minigrad.tape import mode
-from minigrad.tensors import Tensor, TensorLike, beside, promote
+from minigrad.nn.module import has_forward_of
+from minigrad.ops.creation import full
+from minigrad.ops.elementwise import maximum, softplus, where
+from minigrad.ops.shapes import broadcast_to, concat, split
+from minigrad.ops.softmax import CrossEntropy
 
 MANY_CLASSES, LOGITS_AT_ONCE, ROWS_THAT_REPAY_A_CHUNK = 1000, 1 << 22, 512
 
@@ -44,7 +47,7 @@ def _reduced(total: Tensor, count: Tensor | int, reduction: str) -> Tensor:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if reduction == "mean":
         total = total / (max(count, 1) if isinstance(count, int) else maximum(count, 1))
-    return total if mode.tracer else Loss(total, count if reduction == "mean" else 0)
+    return Loss(total, count if reduction == "mean" else 0)
 
 
 def _reduce(losses: Tensor, keep: Tensor | None, reduction: str) -> Tensor:
@@ -78,7 +81,7 @@ def cross_entropy(
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
     keep, column = _counted(targets, ignore_index, mask), (*targets.shape, 1)
     counted = full((1,), True, BOOL, logits.device) if keep is None else keep.reshape(column)
-    losses = CROSS_ENTROPY(
+    losses = CrossEntropy()(
         logits, targets.reshape(column), counted, full((1,), label_smoothing, logits.dtype, logits.device)
     )
     return _reduce(losses.reshape(targets.shape), keep, reduction)
@@ -96,42 +99,47 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(layer(x), targets, ...)` for `x` (..., in_features). With many classes, the mean or the sum is
     computed for a chunk of rows at a time, and only for those that count, so the logits never exist all at once."""
+    options: dict[str, Any] = {"mask": mask, "reduction": reduction}
+    if not has_forward_of(layer, Linear) or len(layer.weight) < MANY_CLASSES or reduction == "none" or mode.tracer:
+        return cross_entropy(layer(x), targets, ignore_index, label_smoothing, **options)
     x, *weights = promote(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
-    targets, classes = as_ids(targets, x), len(layer.weight)
-    if classes < MANY_CLASSES or reduction == "none" or targets.shape != x.shape[:-1] or mode.tracer is not None:
-        return cross_entropy(layer(x), targets, ignore_index, label_smoothing, mask=mask, reduction=reduction)
-    x, targets, keep = (
-        x.reshape(targets.size, x.shape[-1]),
-        targets.reshape(targets.size),
-        _counted(targets, ignore_index, mask),
-    )
+    targets = as_ids(targets, x)
+    if targets.shape != x.shape[:-1]:
+        raise ValueError(f"an input of shape {x.shape} needs targets of shape {x.shape[:-1]}, not {targets.shape}")
+    keep = _counted(targets, ignore_index, mask)
+    x, targets = x.reshape(targets.size, x.shape[-1]), targets.reshape(targets.size)
     if keep is not None:
         counted = np.flatnonzero(keep)
         x, targets = x[counted], targets[counted]
 
-    def total(targets: Tensor, x: Tensor, *weights: Tensor) -> Tensor:
-        return cross_entropy(linear(x, *weights), targets, None, label_smoothing, reduction="sum")
+    def total(targets: Tensor, x: Tensor, *weights: Tensor) -> list[Tensor]:
+        return [cross_entropy(linear(x, *weights), targets, None, label_smoothing, reduction="sum")]
 
-    chunks = -(-len(x) // max(LOGITS_AT_ONCE // classes, ROWS_THAT_REPAY_A_CHUNK))
+    chunks = -(-len(x) // max(LOGITS_AT_ONCE // len(layer.weight), ROWS_THAT_REPAY_A_CHUNK))
     edges = [i * len(x) // chunks for i in range(1, chunks)]
+    parts = [partial(total, own) for own in split(targets, edges)]
     if not mode.recording or not edges:
-        loss = reduce(add, [total(*chunk, *weights) for chunk in zip(split(targets, edges), split(x, edges))])
-    else:
-        loss = _sum_by_chunks(x, *weights, parts=[partial(total, own) for own in split(targets, edges)], edges=edges)
-    return _reduced(loss, len(x), reduction)
+        loss = reduce(add, [part(rows, *weights)[0] for part, rows in zip(parts, split(x, edges))])
+        return _reduced(loss, len(x), reduction)
+    loss, *gradients = NOT_RECORDING.run(_sum_and_gradients, parts, edges, x, *weights)
+
+    def rule(g: Tensors, inputs: Tensors, needs: Any) -> Derivatives:
+        whole = defined_by(lambda *inputs: _sum_and_gradients([partial(total, targets)], [], *inputs)[1:])
+        return [g[0] * gradient for gradient in whole.record([own.storage for own in gradients], inputs)]
+
+    return _reduced(Rule(rule).record([loss.storage], [x, *weights])[0], len(x), reduction)
 
 
-@custom_gradient
-def _sum_by_chunks(x: Tensor, *weights: Tensor, parts: list[Callable[..., Tensor]], edges: list[int]) -> Any:
+def _sum_and_gradients(parts: list[Any], edges: list[int], x: Tensor, *weights: Tensor) -> list[Tensor]:
     """Takes each chunk's gradients at once, so that its logits can be dropped."""
-    sums: list[Tensor] = []
-    by_row = []
+    sums: list[Any] = []
+    by_row: list[Any] = []
     for part, rows in zip(parts, split(x, edges)):
-        value, (own, *shared) = value_and_grad(part, range(1 + len(weights)))(rows, *weights)
-        sums = list(map(add, sums, (value, *shared))) or [value, *shared]
+        tape = Tape(part, [rows, *weights])
+        own, *shared = tape.vjp([x.constant(1)])
+        sums = list(map(add, sums, (*tape.results, *shared))) or [*tape.results, *shared]
         by_row.append(own)
-    loss, *shared = sums
-    return loss, lambda g: [g * gradient for gradient in (concat(by_row), *shared)]
+    return [sums[0], concat(by_row), *sums[1:]]
 
 
 def _pairwise(

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.arrays import FLOAT32, Array
-from minigrad.gradients import no_grad
-from minigrad.tape import Setting, mode
-from minigrad.tensors import Tensor, TensorLike, check_dtype, tensor
+from minigrad.backends.layout import FLOAT32, Array
+from minigrad.core.convert import check_dtype, tensor
+from minigrad.core.mode import Setting, mode
+from minigrad.core.tensor import Tensor, TensorLike
 
 
 class Parameter(Tensor):
@@ -52,13 +51,6 @@ class Module:
     and dicts of them."""
 
     _training = True
-    rewirings = 0
-    """How often any module has been given a parameter or a module. A cheap way to notice that one was replaced."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if isinstance(value, (Parameter, Module, list, tuple, dict)):
-            Module.rewirings += 1
 
     @property
     def training(self) -> bool:
@@ -185,12 +177,17 @@ class Module:
         return f"{type(self).__name__}({', '.join(parts)}" + inner.replace("\n", "\n  ") + ("\n)" if inner else ")")
 
 
-@contextmanager
-def inference() -> Iterator[None]:
-    """A context in which this thread records no gradients and sees every module as after `eval()`. It changes
-    no module, so threads may share one."""
-    with Setting("inferring", True), no_grad():
-        yield
+def inference() -> Any:
+    """A context, or decorator, in which this thread records no gradients and sees every module as after `eval()`. It
+    changes no module, so threads may share one."""
+    return Setting(inferring=True, recording=False)
+
+
+def has_forward_of(module: Any, base: type[Module]) -> bool:
+    """Whether calling `module` runs the `forward` of `base`, and no code of a subclass or of its own. Only then may a
+    shortcut use its weights in place of calling it."""
+    forward = getattr(getattr(module, "forward", None), "__func__", None)
+    return forward is base.forward and type(module).__call__ is base.__call__
 
 
 def _search(name: str, value: Any) -> Iterator[tuple[str, Parameter | Module]]:

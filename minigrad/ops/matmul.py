@@ -1,20 +1,20 @@
 """The matrix product, and the choice of how its kernel reads the operands."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import reduce
 
-from minigrad.arrays import FLOAT32, ROWS, Array, Axis, Layout, broadcast_shapes, merge_axes, swap_last
 from minigrad.backends import backend
-from minigrad.instructions import PRODUCTS, Builder
-from minigrad.ops.base import Inferred, Summation, Typed
+from minigrad.backends.instructions import PRODUCTS, Builder
+from minigrad.backends.layout import FLOAT32, ROWS, Array, Axis, Layout, Spec, broadcast_shapes, merge_axes, swap_last
+from minigrad.backends.row_kernels import Loops, Row, row_kernel, row_sum
+from minigrad.core.convert import promote
+from minigrad.core.mode import mode
+from minigrad.core.op import Derivatives, Inferred, Op, Summation, Tensors, Typed, apply
+from minigrad.core.tensor import Tensor, TensorLike
+from minigrad.ops.elementwise import ADD
 from minigrad.ops.shapes import Reshape, swapped
-
-if TYPE_CHECKING:
-    from minigrad.tensors import Tensor
 
 ROWS_WORTH_PACKING, ROWS_WORTH_NARROWING = 48, 16
 
@@ -64,16 +64,45 @@ class MatMul(Summation):
         kernel, loops = PRODUCTS[is_narrow], [*_row_axes(out, a, b, addend), columns, depth]
         build.emit(kernel, loops, [out, a, b, *addend], keep=3, params=(is_packed, 0))
 
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        a, b = inputs[:2]
+    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Tensors) -> Tensor:
+        (a, b), product = inputs[:2], MatMul(self.is_narrow)
         if index == 0:
-            return self(g, swapped(b))
+            return product(g, swapped(b))
         if index == 2:
             return g
         if len(b.shape) == 2 and len(a.shape) > 2:
             a, g = (Reshape((math.prod(x.shape[:-1]), x.shape[-1]))(x) for x in (a, g))
         # A weight used as `w.T` gets its gradient in the layout of `w`.
-        return swapped(self(swapped(g), a)) if b.storage.is_transposed else self(swapped(a), g)
+        return swapped(product(swapped(g), a)) if b.storage.is_transposed else product(swapped(a), g)
+
+    def jvp(self, tangents: Derivatives, y: Tensor, inputs: Tensors) -> Tensor:
+        (a, b, *_), (da, db, *addend) = inputs, tangents
+        terms = [None if da is None else self(da, b), None if db is None else self(a, db), *addend]
+        return reduce(ADD, [term for term in terms if term is not None])
+
+    def is_linear_in(self, varying: Sequence[bool]) -> bool:
+        return varying[0] != varying[1] and all(varying[2:])
+
+    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op | None:
+        return self if inputs[0].shape[-1] < ROWS else None
+
+
+MATMULS = {"float32": MatMul(False), "bfloat16": MatMul(True)}
+"""By `precision`."""
+
+
+def matmul(a: TensorLike, b: TensorLike) -> Tensor:
+    """The matrix product (..., m, k) @ (..., k, n) -> (..., m, n), with NumPy's rules for vectors and batches."""
+    a, b = promote(a, b, least=FLOAT32)
+    if not a.shape or not b.shape:
+        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}: use * for a single number")
+    if len(b.shape) == 1:
+        product = matmul(a, b.reshape(*b.shape, 1))
+        return product.reshape(product.shape[:-1])
+    if len(a.shape) == 1:
+        product = matmul(a.reshape(1, *a.shape), b)
+        return product.reshape((*product.shape[:-2], product.shape[-1]))
+    return apply(MATMULS[mode.precision], (a, b))
 
 
 def _is_better_transposed(out: Array, a: Array) -> bool:
@@ -92,12 +121,18 @@ def _row_axes(out: Array, a: Array, b: Array, addend: list[Array]) -> list[Axis]
     return axes if axes and axes[-1][1][2] == 0 else [*axes, (1, (0,) * len(strides))]
 
 
+@row_kernel
+def dot(loops: Loops, out: Row, a: Row, b: Row, addend: Row = None) -> None:
+    total = row_sum(loops, out.dtype, lambda at: a[at] * b[at])
+    out.scalar = total if addend is None else total + addend.scalar
+
+
 def _dot_products(build: Builder, out: Array, a: Array, b: Array, addend: list[Array]) -> None:
     """A matrix times a vector, with both contiguous along the depth."""
     a = a.restrided((*a.shape[:-1], 1, a.shape[-1]), (*a.strides[:-1], 0, 1))
     b = b.restrided((*b.shape[:-2], 1, b.shape[-1], b.shape[-2]), (*b.strides[:-2], 0, b.strides[-1], 1))
     out, *addend = (x.restrided((*x.shape, 1), (*x.strides, 0)) for x in (out, *addend))
-    build.rows("dot", out, a, b, *addend)
+    build.rows(dot, out, a, b, *addend)
 
 
 def _in_panels(build: Builder, b: Array, rows: int, is_narrow: bool) -> tuple[Array, bool]:
@@ -139,7 +174,3 @@ def _pack_in_pairs(build: Builder, b: Array) -> Array:
     pairs = build.new((panels, depth // 2, width), b.dtype)
     build.map("pair", [pairs], [wide.sliced((range(panels), range(i, depth, 2), range(width))) for i in range(2)])
     return pairs
-
-
-MATMULS = {"float32": MatMul(False), "bfloat16": MatMul(True)}
-"""By `precision`."""

@@ -1,76 +1,123 @@
-"""Ops that combine elements along axes. Reduced axes stay, with size 1."""
+"""Ops that combine elements along axes. With `keepdims`, and inside ops, the reduced axes stay, with size 1."""
 
-from __future__ import annotations
-
+import builtins
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from minigrad.arrays import INT64, Array, Shape
-from minigrad.instructions import Builder
-from minigrad.ops.base import Inferred, Op, Summation, Typed
-from minigrad.ops.elementwise import EXP
-from minigrad.ops.shapes import Broadcast, Reshape
-
-if TYPE_CHECKING:
-    from minigrad.tensors import Tensor
-
-
-def _reduced(shape: Shape, axes: Sequence[int]) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+from minigrad.backends.instructions import Builder
+from minigrad.backends.layout import FLOAT32, FLOAT64, INT64, ROWS, Array, Shape, Spec, broadcast_shapes
+from minigrad.backends.row_kernels import Loops, Row, row_kernel
+from minigrad.core.convert import as_axes, promote
+from minigrad.core.op import Inferred, Linear, Op, Summation, Tensors, Typed
+from minigrad.core.tensor import Axes, Tensor, TensorLike
+from minigrad.ops.elementwise import larger, smaller
+from minigrad.ops.shapes import Broadcast, Reshape, transpose
 
 
 @dataclass(frozen=True, eq=False)
-class Sum(Summation):
+class Reduction(Op):
     axes: tuple[int, ...]
-    reads_values = False
 
     def infer(self, *inputs: Typed) -> Inferred:
-        return _reduced(inputs[0].shape, self.axes), inputs[0].dtype
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(inputs[0].shape)), inputs[0].dtype
 
+    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op | None:
+        return self if all(inputs[0].shape[axis] < ROWS for axis in self.axes) else None
+
+
+def _reduce(make: Callable[[Shape], Op], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = as_axes(axis, x.ndim)
+    result = make(axes)(x)
+    return result if keepdims else Reshape(tuple(size for i, size in enumerate(x.shape) if i not in axes))(result)
+
+
+def _count(x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[i] for i in as_axes(axis, x.ndim))
+
+
+class Sum(Reduction, Summation, Linear):
     def accumulate(self, build: Builder, out: Array, *inputs: Array) -> None:
         build.add_up(out, inputs[0])
 
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Tensors) -> Tensor:
         return Broadcast(inputs[0].shape)(g)
 
 
-def sum_to(g: Tensor, shape: Shape) -> Tensor:
-    """Undo broadcasting: sum `g` down to `shape`."""
-    padded = (1,) * (len(g.shape) - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size != g.shape[axis])
-    g = Sum(axes)(g) if axes else g
-    return g if g.shape == shape else Reshape(shape)(g)
+def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum along `axis`, by default along all axes."""
+    return _reduce(Sum, promote(x, least=INT64)[0], axis, keepdims)
 
 
-@dataclass(frozen=True, eq=False)
-class Extreme(Op):
-    """The "maximum" or "minimum". Ties share the gradient."""
+def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, by default along all axes."""
+    (x,) = promote(x)
+    if x.dtype == INT64:  # their sum might wrap around
+        return mean(x.astype(FLOAT64), axis, keepdims).astype(FLOAT32)
+    return sum(x, axis, keepdims) / _count(x, axis)
 
-    formula: str
-    axes: tuple[int, ...]
+
+def var(x: TensorLike, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The variance along `axis`: squared deviations, summed and divided by their count less `ddof`."""
+    (x,) = promote(x)
+    if x.dtype.kind != "f":  # float32 would round large integers before they are compared
+        return var(x.astype(FLOAT64), axis, keepdims, ddof=ddof).astype(FLOAT32)
+    deviation = x - mean(x, axis, keepdims=True)
+    return sum(deviation * deviation, axis, keepdims) / builtins.max(_count(x, axis) - ddof, 0)
+
+
+class Extreme(Reduction):
+    """The largest or smallest element. Ties share the gradient."""
+
+    kernel: str
 
     def infer(self, *inputs: Typed) -> Inferred:
-        (x,) = inputs
-        if any(x.shape[axis] == 0 for axis in self.axes):
-            raise ValueError(f"cannot take the {self.formula} along an empty axis of shape {x.shape}")
-        return _reduced(x.shape, self.axes), x.dtype
+        if any(inputs[0].shape[axis] == 0 for axis in self.axes):
+            raise ValueError(f"cannot take the {self.kernel[4:]} along an empty axis of shape {inputs[0].shape}")
+        return super().infer(*inputs)
 
     def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
         (x,) = inputs
         kept = [axis for axis in range(len(x.shape)) if axis not in self.axes]
         shape = (*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in self.axes))
-        rows = Reshape(shape).view(build, x.transposed([*kept, *self.axes]))
-        build.rows(f"row_{self.formula}", out.restrided((*shape[:-1], 1), [*(out.strides[i] for i in kept), 0]), rows)
+        rows = Reshape(shape).emit(build, x.transposed([*kept, *self.axes]))
+        build.rows(self.kernel, out.restrided((*shape[:-1], 1), [*(out.strides[i] for i in kept), 0]), rows)
 
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Tensors) -> Tensor:
         hits = (inputs[0] == y).astype(g.dtype)
         return hits * (g / Sum(self.axes)(hits))
 
 
-class AlongLastAxis(Op):
-    """An op whose kernel takes whole rows: its first input is (..., n), and the result (..., n or 1)."""
+@row_kernel
+def row_maximum(loops: Loops, out: Row, x: Row) -> None:
+    out.scalar = loops.reduce(larger, x.scalar, x.__getitem__)
+
+
+@row_kernel
+def row_minimum(loops: Loops, out: Row, x: Row) -> None:
+    out.scalar = loops.reduce(smaller, x.scalar, x.__getitem__)
+
+
+class Max(Extreme):
+    kernel = row_maximum
+
+
+class Min(Extreme):
+    kernel = row_minimum
+
+
+def max(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest value along `axis`. Ties share the gradient."""
+    return _reduce(Max, promote(x)[0], axis, keepdims)
+
+
+def min(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest value along `axis`. Ties share the gradient."""
+    return _reduce(Min, promote(x)[0], axis, keepdims)
+
+
+class RowOp(Op):
+    """An op whose `kernel` takes whole rows. Its first input is (..., n), and the result (..., n) or (..., 1)."""
 
     kernel: str
     keeps_width = False
@@ -79,81 +126,42 @@ class AlongLastAxis(Op):
         return self.kernel
 
     def infer(self, *inputs: Typed) -> Inferred:
-        x = inputs[0]
-        if self.keeps_width:
-            return x.shape, x.dtype
-        if x.shape[-1] == 0:
+        x, leading = inputs[0], broadcast_shapes(*(x.shape[:-1] for x in inputs))
+        if x.shape[-1] == 0 and not self.keeps_width:
             raise ValueError(f"{self.kernel} needs at least one element along its axis")
-        return (*x.shape[:-1], 1), x.dtype
+        return (*leading, x.shape[-1] if self.keeps_width else 1), x.dtype
 
     def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
         build.rows(self.kernel, out, *inputs)
 
-
-def _row_sum(x: Tensor) -> Tensor:
-    return Sum((len(x.shape) - 1,))(x)
-
-
-class Softmax(AlongLastAxis):
-    kernel, keeps_width = "softmax", True
-
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return y * (g - _row_sum(g * y))
+    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op | None:
+        return self if all(size < ROWS for x in inputs for size in x.shape[-1:]) else None
 
 
-class LogSoftmax(AlongLastAxis):
-    kernel, keeps_width = "log_softmax", True
-
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return g - EXP(y) * _row_sum(g)
-
-
-class LogSumExp(AlongLastAxis):
-    kernel = "logsumexp"
-
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return g * SOFTMAX(inputs[0])
+def reduce_rows(op: RowOp, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """`op` along any axes, which are moved to the end and joined."""
+    axes = as_axes(axis, x.ndim)
+    kept = [i for i in range(x.ndim) if i not in axes]
+    shape = [x.shape[i] for i in kept]
+    rows = x if axes == (x.ndim - 1,) else transpose(x, [*kept, *axes]).reshape((*shape, _count(x, axes)))
+    return op(rows).reshape([1 if i in axes else size for i, size in enumerate(x.shape)] if keepdims else shape)
 
 
-class ArgMax(AlongLastAxis):
-    kernel = "argmax"
+@row_kernel
+def row_argmax(loops: Loops, out: Row, x: Row) -> None:
+    peak, none = loops.reduce(larger, x.scalar, x.__getitem__), loops.value(2**62, INT64)
+    out.scalar = loops.reduce(
+        smaller, none, lambda at: ((x[at] == peak) | (x[at] != x[at])).select(loops.columns(at, INT64), none)
+    )
+
+
+class ArgMax(RowOp):
+    kernel = row_argmax
 
     def infer(self, *inputs: Typed) -> Inferred:
         return super().infer(*inputs)[0], INT64
 
 
-class InverseDeviation(AlongLastAxis):
-    """Rows (..., n) and eps (0-d) -> 1 / sqrt(variance + eps). It serves `Standardize`, whose rule covers both."""
-
-    kernel, reads_values = "inverse_deviation", False
-
-
-class Standardize(AlongLastAxis):
-    """Rows (..., n) and their `InverseDeviation` -> the rows with mean 0 and variance 1."""
-
-    kernel, keeps_width = "standardize", True
-
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
-        return None if index else STANDARDIZE_GRADIENT(g, y, inputs[1])
-
-
-class StandardizeGradient(AlongLastAxis):
-    kernel, keeps_width = "standardize_gradient", True
-
-
-class CrossEntropy(AlongLastAxis):
-    """Logits (..., classes), targets (..., 1), which rows count (..., 1), label smoothing (1,) -> losses."""
-
-    kernel = "cross_entropy"
-
-    def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return CROSS_ENTROPY_GRADIENT(*inputs, g)
-
-
-class CrossEntropyGradient(AlongLastAxis):
-    kernel, keeps_width = "cross_entropy_gradient", True
-
-
-SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, ARGMAX = Softmax(), LogSoftmax(), LogSumExp(), ArgMax()
-CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT = CrossEntropy(), CrossEntropyGradient()
-INVERSE_DEVIATION, STANDARDIZE, STANDARDIZE_GRADIENT = InverseDeviation(), Standardize(), StandardizeGradient()
+def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest value along `axis`, by default in the flattened tensor."""
+    return reduce_rows(ArgMax(), promote(x, least=INT64)[0], axis, keepdims)

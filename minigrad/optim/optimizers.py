@@ -4,24 +4,29 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from minigrad import eager
-from minigrad.arrays import Array
-from minigrad.instructions import Builder
+from minigrad.backends.instructions import Builder
+from minigrad.backends.layout import Array
+from minigrad.core.convert import promote, tensor
+from minigrad.core.executable import empty, evaluate, from_numpy, zeroed
+from minigrad.core.tensor import Tensor, TensorLike
 from minigrad.nn.module import Parameter
-from minigrad.tensors import Tensor, TensorLike, promote, tensor
+from minigrad.optim.updates import adam, rmsprop, sgd, sgd_momentum
+
+Formula = Callable[..., Any]
 
 
 @cache
-def _update(formula: str) -> Callable[..., Array]:
+def _update(formula: Formula) -> Callable[..., Array]:
     """For `evaluate`: a parameter's next values. The optimiser's own moments change in place."""
 
     def update(build: Builder, settings: Array, values: Array, gradient: Array, *moments: Array) -> Array:
         out = build.new(values.shape, values.dtype)
         scalars = [settings.restrided((), (), i) for i in range(settings.shape[0])]
-        build.map(formula, [out, *moments], [values, gradient, *moments, *scalars])
+        build.map(formula.__name__, [out, *moments], [values, gradient, *moments, *scalars])
         return out
 
     return update
@@ -53,7 +58,7 @@ class Optimizer:
         """The names of the running averages that it keeps for each parameter."""
         return ()
 
-    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+    def _rule(self, step: int) -> tuple[Formula, tuple[float, ...]]:
         """The formula for a parameter's `step`-th update, and its settings."""
         raise NotImplementedError
 
@@ -67,15 +72,15 @@ class Optimizer:
             if gradient.shape != p.shape:
                 raise ValueError(f"a parameter of shape {p.shape} has a gradient of shape {gradient.shape}")
             if len(moments) != len(self.moment_names):
-                moments[:] = [Tensor(eager.zeros(p.shape, p.dtype, device)) for _ in self.moment_names]
+                moments[:] = [Tensor(zeroed(empty(p.shape, p.dtype, device))) for _ in self.moment_names]
             elif moments and (moments[0].dtype is not p.dtype or moments[0].storage.buffer.device != device):
                 moments[:] = [tensor(m, p.dtype, device) for m in moments]
             self._steps[i] += 1
             if (key := (self._steps[i], p.dtype, device)) not in rules:
                 formula, numbers = self._rule(self._steps[i])
-                rules[key] = _update(formula), eager.from_numpy(np.array(numbers), p.dtype, device)
+                rules[key] = _update(formula), from_numpy(np.array(numbers), p.dtype, device)
             update, settings = rules[key]
-            p.adopt(eager.evaluate(update, [settings, p.storage, gradient.storage, *[m.storage for m in moments]]))
+            p.adopt(evaluate(update, [settings, p.storage, gradient.storage, *[m.storage for m in moments]]))
 
     def zero_grad(self) -> None:
         """Set every parameter's `grad` to None."""
@@ -137,11 +142,11 @@ class SGD(Optimizer):
         """With no momentum it keeps nothing."""
         return ("momentum_buffer",) if self.momentum else ()
 
-    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+    def _rule(self, step: int) -> tuple[Formula, tuple[float, ...]]:
         if not self.moment_names:
-            return "sgd", (self.lr, self.weight_decay)
+            return sgd, (self.lr, self.weight_decay)
         gain = 1 if step == 1 else 1 - self.dampening
-        return "sgd_momentum", (self.lr, self.weight_decay, self.momentum, gain, self.nesterov)
+        return sgd_momentum, (self.lr, self.weight_decay, self.momentum, gain, self.nesterov)
 
 
 class Adam(Optimizer):
@@ -167,10 +172,10 @@ class Adam(Optimizer):
         """The share of a parameter to add to its gradient, and the share of it to keep."""
         return self.weight_decay, 1
 
-    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
+    def _rule(self, step: int) -> tuple[Formula, tuple[float, ...]]:
         beta1, beta2 = self.betas
         size, unbias = self.lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
-        return "adam", (size, *self._decay(), 1 - beta1, 1 - beta2, unbias, self.eps)
+        return adam, (size, *self._decay(), 1 - beta1, 1 - beta2, unbias, self.eps)
 
 
 class AdamW(Adam):
@@ -209,5 +214,5 @@ class RMSprop(Optimizer):
         _check_range(alpha=alpha, eps=eps, momentum=momentum)
         self.alpha, self.eps, self.momentum = alpha, eps, momentum
 
-    def _rule(self, step: int) -> tuple[str, tuple[float, ...]]:
-        return "rmsprop", (self.lr, self.weight_decay, 1 - self.alpha, self.momentum, self.eps)
+    def _rule(self, step: int) -> tuple[Formula, tuple[float, ...]]:
+        return rmsprop, (self.lr, self.weight_decay, 1 - self.alpha, self.momentum, self.eps)

@@ -21,7 +21,7 @@ class _Column:
         elif isinstance(sequences[0], list | tuple):
             self._steps = np.array(list(chain.from_iterable(sequences)))
         else:
-            self._steps = np.concatenate([np.asarray(s) for s in sequences if len(s)])
+            self._steps = np.concatenate([s for s in sequences if len(s)])
         if self._steps.dtype.kind not in "fiub":
             raise TypeError(f"sequences must hold numbers, not {self._steps.dtype}; encode text with a Vocabulary")
 

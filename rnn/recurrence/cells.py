@@ -16,7 +16,7 @@ _UNCHANGING = {Parameter, int, bool, np.int64, str, type(None)}
 class Cell(mg.nn.Module):
     """One step of a recurrence. Subclasses define `forward(x, state) -> (output, next state)`.
 
-    Input, output and state are (batch, ...) tensors, or nested tuples of them.
+    Input, output and state are (batch, ...) tensors, or tuples, lists and dicts of them.
     """
 
     hidden_size: int
@@ -68,10 +68,7 @@ def prepare(cell: Cell, x: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree
     given, wanted = (tree.map(lambda t: list(t.shape), s) for s in (state, initial))
     if given != wanted:
         raise ValueError(f"the state has shape {given}, but {type(cell).__name__} needs {wanted} for this input")
-    floats = (
-        t if t.dtype.kind == "f" else t.astype(like.dtype) for t, like in zip(*map(tree.leaves, (state, initial)))
-    )
-    return x, tree.unflatten(initial, floats), initial
+    return x, tree.map(lambda like, t: t if t.dtype.kind == "f" else t.astype(like.dtype), initial, state), initial
 
 
 class GatedCell(Cell):

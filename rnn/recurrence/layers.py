@@ -1,6 +1,7 @@
 """Layers add depth and direction to any cell."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -40,6 +41,12 @@ class Recurrent(Module):
         if len(self.backward_cells) not in (0, len(self.cells)):
             raise ValueError(f"{len(self.cells)} layers need as many backward cells, not {len(self.backward_cells)}")
         self.dropout = mg.nn.Dropout(dropout)
+        if dropout and len(self.cells) == 1:
+            warnings.warn(
+                f"dropout={dropout} does nothing here: it acts between layers, and there is only one. "
+                "To drop a cell's input, state or output, wrap it in rnn.VariationalDropout",
+                stacklevel=2 + isinstance(self, _Stock),
+            )
 
     @property
     def num_layers(self) -> int:
@@ -107,6 +114,11 @@ class Recurrent(Module):
             x, state = cell(tree.map(self.dropout, x) if k else x, states[k] if states else None)
             following.append(state)
         return x, tuple(following)
+
+    def check_step(self) -> None:
+        """Raise if `step`, which streams and searches use, would skip a subclass's own `forward`."""
+        if not mg.nn.has_forward_of(self, Recurrent) and type(self).step is Recurrent.step:
+            raise TypeError(f"{type(self).__name__} has a forward of its own, so it needs a step method to match")
 
     def checked_state(self, state: Any) -> LayerState:
         """Any form of state that `forward` takes, as a `LayerState`. None stands for each initial state."""

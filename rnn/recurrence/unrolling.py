@@ -1,8 +1,5 @@
 """Runs a cell along a batch of sequences."""
 
-from functools import partial
-
-import numpy as np
 from numpy.typing import ArrayLike
 
 import minigrad as mg
@@ -36,38 +33,18 @@ def unroll(
     x, state, initial = prepare(cell, x, state)
     if isinstance(cell, GatedCell) and isinstance(x, Tensor) and x.ndim < 3 and x.dtype.kind == "f":
         raise ValueError(f"the input must have shape (batch, time, {cell.input_size}), not {x.shape}")
-    key = cell.trace_key()
-    scan = partial(mg.scan, lengths=lengths, reverse=reverse, checkpoint=checkpoint, eager=eager)
-    if resets is None:
-        return scan(cell, x, state, key=key)
-
-    def step(inputs: tree.Tree, carried: tree.Tree) -> tuple[tree.Tree, tree.Tree]:
-        (x, cut), (state, initial) = inputs, carried
-
-        def restart(fresh: Tensor, old: Tensor) -> Tensor:
-            return mg.where(cut.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
-
-        y, state = cell(x, tree.map(restart, initial, state))
-        return y, (state, initial)
-
-    # The initial state travels as part of the state, since a keyed step may capture nothing new.
-    cuts = _cuts(resets, tree.leaves(x)[0].shape[:2], lengths, reverse)
-    outputs, (state, _) = scan(step, (x, cuts), (state, initial), key=key)
-    return outputs, state
-
-
-def _cuts(resets: ArrayLike, shape: tuple[int, ...], lengths: ArrayLike | None, reverse: bool) -> np.ndarray:
-    """Whether to reset just before computing each step."""
-    cuts = np.asarray(resets)
-    if cuts.shape != shape:
-        raise ValueError(f"resets must have shape {shape}, which is (batch, time), not {cuts.shape}")
-    cuts = cuts.astype(bool)
-    if not reverse:
-        return cuts
-    if lengths is not None:
-        cuts &= np.arange(shape[1]) < mg.check_lengths(lengths, *shape)[:, None]
-    cuts[:, :1] = False
-    return np.roll(cuts, -1, axis=1)
+    return mg.scan(
+        cell,
+        x,
+        state,
+        lengths=lengths,
+        resets=resets,
+        initial=initial,
+        reverse=reverse,
+        checkpoint=checkpoint,
+        eager=eager,
+        key=cell.trace_key(),
+    )
 
 
 def explain(cell: Cell, x: tree.Tree, state: tree.Tree = None) -> str:

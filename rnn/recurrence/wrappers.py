@@ -31,7 +31,7 @@ class VariationalDropout(Wrapper):
         x = _on_floats(self.on_input, x)
         first, *rest = tree.leaves(state)
         dropped = tree.unflatten(state, [self.on_state(first), *rest])
-        if isinstance(self.cell, GatedCell) and type(self.cell).forward is GatedCell.forward:
+        if isinstance(self.cell, GatedCell) and mg.nn.has_forward_of(self.cell, GatedCell):
             y, state = self.cell.update(self.cell.gates(x, dropped), state)
         else:
             y, state = self.cell(x, dropped)
@@ -80,8 +80,8 @@ class WithGates(Wrapper):
     cell: GatedCell
 
     def __init__(self, cell: GatedCell) -> None:
-        if not isinstance(cell, GatedCell):
-            raise TypeError(f"{type(cell).__name__} has no gates method; return its gates as outputs instead")
+        if not mg.nn.has_forward_of(cell, GatedCell):
+            raise TypeError(f"{type(cell).__name__} has a forward of its own; return its gates as outputs instead")
         super().__init__(cell)
 
     def forward(self, x: Tensor, state: tree.Tree) -> Stepped:

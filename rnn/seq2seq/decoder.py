@@ -104,6 +104,7 @@ class Decoder(Module):
 
     def _advance(self, embedded: Tensor, carried: Any, memory: Memory | None) -> tuple[Any, Any]:
         states, fed = carried
+        self.layer.check_step()
         output, states = self.layer.step(embedded if fed is None else mg.concat([embedded, fed], axis=-1), states)
         features, weights = self._features(output, memory)
         return (features, weights), (states, None if fed is None else features)

@@ -43,7 +43,7 @@ class Bridge(Module):
 
     def __init__(self, encoded: LayerState, wanted: States) -> None:
         size = self._flat(encoded).shape[-1]
-        self._wanted = tree.map(lambda t: t.numpy(), wanted)
+        self._nesting, self._wanted = tree.structure(wanted), [t.numpy() for t in tree.leaves(wanted)]
         floats = [t for t in tree.leaves(wanted) if t.dtype.kind == "f"]
         self.maps = [Linear(size, t.size).astype(t.dtype).to(t.device) for t in floats]
 
@@ -63,7 +63,7 @@ class Bridge(Module):
                 else mg.broadcast_to(mg.tensor(like, device=flat.device), shape)
             )
 
-        return LayerState(tree.map(start, self._wanted))
+        return LayerState(tree.unflatten(self._nesting, map(start, self._wanted)))
 
 
 class Seq2Seq(Module):
@@ -82,7 +82,7 @@ class Seq2Seq(Module):
         forward, backward, wanted_shapes = tree.map(
             lambda t: list(t.shape), (encoded.forward, encoded.backward, wanted)
         )
-        can_join = not backward or (forward == backward and all(len(shape) > 1 for shape in tree.leaves(forward)))
+        can_join = not backward or (forward == backward and all(t.ndim > 1 for t in tree.leaves(encoded.forward)))
         if bridge is None and not (can_join and tree.map(lambda t: list(t.shape), _joined(encoded)) == wanted_shapes):
             self.bridge = Bridge(encoded, decoder.begin(None, 1)[0])
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.arrays import FLOAT32
-from minigrad.instructions import Builder
+from minigrad.backends.instructions import Builder
+from minigrad.backends.layout import FLOAT32
 from tests.helpers import ROOT, assert_close, assert_fast_equals_plain, normal, python
 
 

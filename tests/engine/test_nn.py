@@ -135,7 +135,7 @@ def test_dropout():
     x, dropout = mg.ones((50, 6, 100), requires_grad=True), nn.Dropout(0.25)
     y = dropout(x)
     y.sum().backward()
-    assert_close((np.unique(y), x.grad), (np.array([0, 4 / 3]), y))
+    assert_close((np.unique(y.detach()), x.grad), (np.array([0, 4 / 3]), y))
     assert y.mean().item() == pytest.approx(1, abs=0.02)
     locked = nn.Dropout(0.25, per_sequence=True)(x).numpy()
     assert (locked == locked[:, :1]).all() and (locked[0] != locked[1]).any()

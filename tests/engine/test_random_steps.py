@@ -128,7 +128,7 @@ def check_random_cell(data):
 def small_blocks_on_three_threads(monkeypatch, threads):
     threads(3)
     monkeypatch.setattr("minigrad.backends.cpu.program.PRODUCTS_PER_TASK", 1)
-    monkeypatch.setattr("minigrad.loops.binding.tokens_per_block", lambda size: 3)
+    monkeypatch.setattr("minigrad.compiler.executable.tokens_per_block", lambda size: 3)
 
 
 @given_on_each_device(st.data(), examples=150, simulated=4)

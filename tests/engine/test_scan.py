@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,7 +31,8 @@ UNTRACEABLE = {
     "picked rows": lambda x, h: (h, x + h[mg.argmax(x, 1)]),
     "softmax over rows": lambda x, h: (h, mg.softmax(x + h, 0)),
     "weight noise": lambda x, h: (h, x + h @ mg.randn((3, 3), "float64")),
-    "inner loop": lambda x, h: (h, mg.scan(lambda x, s: (s, s + x), mg.stack([x, x], 1), h)[1]),
+    "inner loop": lambda x, h: (h, mg.scan(lambda x, s: (s, s + x), mg.stack([x, x], 1), h, lengths=[1] * 3)[1]),
+    "requires_grad": lambda x, h: (h, x + h if h.requires_grad else h),
 }
 
 
@@ -82,7 +84,7 @@ def with_side_effects():
         "weight": lambda x, h: (weight.assign(weight * 2), h + x),
         "rng": lambda x, h: (h, h + x if rng.random() < 1e-9 else h),
         "numbers": lambda x, h: (h, h + x if next(numbers) > 2 else h),
-        "rand": lambda x, h: (h, h + x if np.random.rand() < 1e-9 else h),
+        "np.random": lambda x, h: (h, h + x if np.random.rand() < 1e-9 else h),
         "random": lambda x, h: (h, h + x if random.random() < 1e-9 else h),
     }
 
@@ -96,13 +98,11 @@ def test_a_side_effect_is_named_and_allowed_only_eagerly(name):
 
 
 def test_hidden_side_effects_are_caught():
-    class Hidden:
-        __slots__ = ("value",)
-
-    box = Hidden()
+    box = SimpleNamespace()
     with pytest.raises(mg.SideEffectError, match="traced twice"):
         loop(lambda x, h: (h, mg.cos(h) + x * random.SystemRandom().random()))
-    loop(lambda x, h: (setattr(box, "value", h), h + x))
+    with pytest.raises(mg.SideEffectError, match="changes 'value'"):
+        loop(lambda x, h: (setattr(box, "value", h), h + x))
     for use in box.value.numpy, lambda: box.value + 1, lambda: loop(lambda x, h: (h, h + box.value)):
         with pytest.raises(mg.SideEffectError, match="kept one of its tensors"):
             use()
@@ -194,7 +194,7 @@ def test_an_id_out_of_range_inside_a_step_is_named():
         (lambda x, h: h, r"must return \(output, state\)"),
         (lambda x, h: (h, h[:, :2]), r"got float64\[3, 3\] and returned float64\[3, 2\]"),
         (lambda x, h: (h, (h, h)), "a state like the one it got"),
-        (lambda x, h: ([h], h), "not list"),
+        (lambda x, h: ([1.0], h), "not list"),
         (lambda x, h: (mg.ones(5), h), "first axis must be the batch"),
         (lambda x, h: (h, h @ mg.ones((4, 3), "float64")), r"\(3, 3\) and \(4, 3\)"),
     ],

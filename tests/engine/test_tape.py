@@ -144,13 +144,6 @@ def test_grad_of_a_function_leaves_other_gradients_alone():
     assert w.grad is None
 
 
-def test_a_gradient_of_a_gradient_is_refused():
-    with pytest.raises(NotImplementedError, match="gradients of gradients"):
-        mg.grad(mg.grad(lambda x: x * x * x))(2.0)
-    with pytest.raises(NotImplementedError, match="gradients of gradients"):
-        mg.grad(lambda x: x + mg.grad(lambda y: x * y)(1.0))(2.0)
-
-
 def test_custom_gradients_and_their_check():
     def cube(slope):
         return mg.custom_gradient(lambda x: (x**3, lambda g: g * slope * x * x))

@@ -17,13 +17,12 @@ os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 import numpy as np
 from numba import types
 
-from minigrad.arrays import BOOL, DTYPES, FLOAT32, FLOAT64, INT64
 from minigrad.backends.cuda import device, kernels
-from minigrad.backends.formulas import FORMULAS
-from minigrad.backends.row_kernels import ROW_KERNELS
+from minigrad.backends.layout import BOOL, DTYPES, FLOAT32, FLOAT64, INT64
+from minigrad.backends.row_kernels import FORMULAS, ROW_KERNELS
 
 PTXAS = shutil.which("ptxas", path=f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin{os.pathsep}{os.environ['PATH']}")
-OUTPUTS = {"power": 1, "sin": 1, "cos": 1, "sgd": 1, "sgd_momentum": 2, "adam": 3, "rmsprop": 3}
+OUTPUTS = {"power": 1, "sin": 1, "cos": 1, "finite": 1, "sgd": 1, "sgd_momentum": 2, "adam": 3, "rmsprop": 3}
 # NVIDIA's float32 sine and cosine reduce a huge argument with one float64 product.
 MAY_USE_FLOAT64 = ("sin", "cos")
 
@@ -32,7 +31,7 @@ def signatures():
     found = {("copy", (to, source)) for to in DTYPES for source in DTYPES}
     found |= {(name, (INT64,) * count) for name, count in (("abs", 2), ("maximum", 3), ("minimum", 3))}
     found |= {
-        (name, (INT64, INT64)) for name in ("accumulate", "accumulate_sum", "row_maximum", "row_minimum", "argmax")
+        (name, (INT64, INT64)) for name in ("accumulate", "accumulate_sum", "row_maximum", "row_minimum", "row_argmax")
     }
     found |= {("row_maximum", (BOOL, BOOL)), ("row_minimum", (BOOL, BOOL)), ("zero", (BOOL,)), ("where", (BOOL,) * 4)}
     for real in FLOAT32, FLOAT64:

@@ -72,7 +72,7 @@ def test_a_ragged_bidirectional_lstm(weights, monkeypatch):
 
 @pytest.mark.parametrize("cell", [MinimalGatedUnit, lambda *sizes: rnn.Zoneout(rnn.LayerNormLSTMCell(*sizes), 0.3)])
 def test_a_users_cell_with_every_option(cell, monkeypatch):
-    monkeypatch.setattr("minigrad.loops.binding.tokens_per_block", lambda size: 2)
+    monkeypatch.setattr("minigrad.compiler.executable.tokens_per_block", lambda size: 2)
     options = {"lengths": LENGTHS, "resets": normal(ROWS, STEPS) > 1, "reverse": True, "checkpoint": True}
     assert_same_on_both(cell(WIDTH, WIDTH), lambda own: rnn.unroll(own, normal(ROWS, STEPS, WIDTH), **options))
 

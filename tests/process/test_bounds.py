@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minigrad as mg
-from minigrad.arrays import ROWS
+from minigrad.backends.layout import ROWS
 from tests.helpers import ROOT, assert_close, normal, python
 
 WILD = st.integers(-4, 5) | st.sampled_from([ROWS, 3 * ROWS, 2**62, 2**63 - 1, -(2**63), 2**64])

@@ -142,7 +142,7 @@ def test_the_cache_is_lazy_and_survives_damage_edits_and_having_no_folder(tmp_pa
         path.write_bytes(b"")
     assert run() == "5.0"
 
-    formulas = tmp_path / "minigrad/backends/formulas.py"
+    formulas = tmp_path / "minigrad/ops/elementwise.py"
     formulas.write_text(formulas.read_text().replace("lambda a, b: a + b", "lambda a, b: a + b + b"))
     assert run() == "8.0"
 

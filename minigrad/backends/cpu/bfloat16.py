@@ -6,10 +6,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from minigrad.arrays import FLOAT32
 from minigrad.backends.cpu.machine import I64, call_symbol, emitted
 from minigrad.backends.cpu.rowwise import repeat
 from minigrad.backends.cpu.simd import FEATURES, Lanes, vector_type
+from minigrad.backends.layout import FLOAT32
 
 HAS_BFLOAT16 = {"avx512bf16", "avx512bw"} <= FEATURES
 LANES = 16

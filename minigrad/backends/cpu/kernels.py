@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from minigrad.arrays import INT64
 from minigrad.backends.cpu.bfloat16 import paired
 from minigrad.backends.cpu.compiling import native
 from minigrad.backends.cpu.machine import I64, emitted
 from minigrad.backends.cpu.matmul import matmul_kernel
 from minigrad.backends.cpu.rowwise import Loops, Position, Row, repeat
 from minigrad.backends.cpu.simd import VECTOR_BYTES, Lanes
+from minigrad.backends.instructions import PRODUCTS
+from minigrad.backends.layout import INT64
 from minigrad.backends.row_kernels import ROW_KERNELS, elementwise
-from minigrad.instructions import PRODUCTS
 
 
 def strided_copy(loops: Loops, out: Row, x: Row) -> None:
@@ -46,8 +46,7 @@ def transpose(loops: Loops, out: Row, x: Row) -> None:
                 out.moved(b.add(i, I64(k)), out.strides[2])[target] = vector
 
 
-KERNELS: dict[str, Callable[..., None]] = {
-    **ROW_KERNELS,
+CPU_KERNELS: dict[str, Callable[..., None]] = {
     "strided_copy": strided_copy,
     "transpose": transpose,
     "pair": partial(elementwise, paired),
@@ -66,7 +65,7 @@ def kernel_address(name: str, dtypes: tuple[np.dtype, ...]) -> int:
     def body(builder: Any, line: Any, frame: Any) -> None:
         loops = Loops(builder, line, frame, dtypes, lanes)
         with loops.outer(2 if name == "transpose" else 3) as rows:
-            KERNELS[name](loops, *rows)
+            (ROW_KERNELS | CPU_KERNELS)[name](loops, *rows)
 
     def kernel(line: int, frame: int) -> None:
         body(line, frame)

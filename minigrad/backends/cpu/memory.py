@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from minigrad.arrays import Array
-from minigrad.backends.memory import CACHE_LINE, Block, Pool, PooledBuffer, strided_view
+from minigrad.backends.layout import Array
+from minigrad.backends.memory import CACHE_LINE, PAGE, Block, Pool, PooledBuffer, strided_view
 
-PAGE = 4096
 IDLE_BYTES_BEFORE_GROWING = 128 << 20
 
 

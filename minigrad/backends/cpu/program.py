@@ -8,15 +8,14 @@ from functools import cache
 from struct import Struct
 from typing import Any
 
-from minigrad.arrays import ROWS
 from minigrad.backends.cpu import runner
 from minigrad.backends.cpu.compiling import native
 from minigrad.backends.cpu.kernels import kernel_address
 from minigrad.backends.cpu.matmul import TILE_ROWS, panel_width
 from minigrad.backends.cpu.threads import pool
 from minigrad.backends.encoding import BASES, TASKS, WORD, Task, encode_jobs, encode_table, raise_reported
-from minigrad.backends.row_kernels import CHECKS_INDICES
-from minigrad.instructions import LOOPS, PRODUCTS, Group, Instruction, recurrent_weight_bytes
+from minigrad.backends.instructions import LOOPS, PRODUCTS, Group, Instruction, recurrent_weight_bytes
+from minigrad.backends.layout import ROWS
 
 # Below this much work, handing a share to another thread costs more than it saves.
 PRODUCTS_PER_THREAD = 1 << 16
@@ -70,7 +69,7 @@ class Program:
     def __init__(self, instructions: list[Instruction], bases: int) -> None:
         self._table = _table([Group(False, instructions)], run_task=0)
         self._address, self._launch = self._table.buffer_info()[0], _launcher()
-        self._checks = any(line.kernel in CHECKS_INDICES for line in instructions)
+        self._checks = any(line.checks_ids for line in instructions)
         self._is_large = any(math.prod(line.dims) >= 2 * _split(line)[2] for line in instructions)
         self._pack = Struct(f"{TASKS}q{(BASES - TASKS) * WORD}x{bases}q").pack
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import cgutils
 
-from minigrad.arrays import FLOAT64, INT64
 from minigrad.backends.cpu.machine import I64, stack_bytes
 from minigrad.backends.cpu.runner import ADDRESSES, FAULT
 from minigrad.backends.cpu.simd import Lanes
 from minigrad.backends.encoding import FIELDS, HEADER, PARAMS, WORD
-from minigrad.instructions import LOOPS, TERMS_PER_RUN
+from minigrad.backends.instructions import LOOPS, TERMS_PER_RUN
+from minigrad.backends.layout import FLOAT64, INT64
 
 
 @contextmanager

@@ -19,8 +19,8 @@ from minigrad.backends.encoding import (
     THREADS,
     WORD,
 )
+from minigrad.backends.instructions import LOOPS
 from minigrad.backends.walking import Position, binders, walker
-from minigrad.instructions import LOOPS
 
 # This backend's own words in a table, which are functions, and in a line.
 RUN_GROUP, RUN_PART, RUN_TASK = range(3)

@@ -14,8 +14,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core.codegen import get_host_cpu_features
 
-from minigrad.arrays import BOOL
 from minigrad.backends.cpu.machine import I32, I64, call_symbol
+from minigrad.backends.layout import BOOL
 
 _features = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}

@@ -17,9 +17,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from minigrad.arrays import FLOAT32, FLOAT64, INT64
 from minigrad.backends import DeviceError
 from minigrad.backends.caching import cached_jit
+from minigrad.backends.layout import FLOAT32, FLOAT64, INT64
 
 IS_SIMULATED = bool(numba.config.ENABLE_CUDASIM)
 INSTALL = 'run pip install -e ".[cuda]" in your clone'

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import BOOL, FLOAT32, INT64
 from minigrad.backends.cuda import device
 from minigrad.backends.cuda.device import barrier, device_function, words
 from minigrad.backends.cuda.matmul import matmul_body
@@ -23,9 +22,10 @@ from minigrad.backends.encoding import (
     TASKS,
     WORD,
 )
-from minigrad.backends.formulas import FORMULAS
+from minigrad.backends.instructions import Instruction
+from minigrad.backends.layout import BOOL, FLOAT32, INT64
+from minigrad.backends.row_kernels import FORMULAS
 from minigrad.backends.walking import Position, binders, walker
-from minigrad.instructions import Instruction
 
 Signature = tuple[str, tuple[np.dtype, ...]]
 
@@ -49,9 +49,17 @@ ON_FLOATS = (
     "relu_gradient",
     "dropout",
 )
-ROW_TO_ROW = ("accumulate", "accumulate_sum", "row_maximum", "row_minimum", "softmax", "log_softmax", "logsumexp")
+ROW_TO_ROW = (
+    "accumulate",
+    "accumulate_sum",
+    "row_maximum",
+    "row_minimum",
+    "row_softmax",
+    "row_log_softmax",
+    "row_logsumexp",
+)
 # With these too, the float64 interpreter would need more registers than there are.
-RARE_IN_FLOAT64 = ("power", "softplus", "logsumexp", "inverse_deviation", "standardize", "standardize_gradient")
+RARE_IN_FLOAT64 = ("power", "softplus", "row_logsumexp", "inverse_deviation", "standardize", "standardize_gradient")
 
 
 def signature_of(instruction: Instruction) -> Signature:
@@ -88,7 +96,7 @@ def standard_signatures(real: np.dtype) -> tuple[Signature, ...]:
     found += [(name, (dtype, dtype, INT64)) for name in ("gather", "scatter") for dtype in (real, INT64, BOOL)]
     found += [(name, (BOOL,) * 3) for name in ("and", "or", "not_equal")]
     found += [("copy", pair) for pair in ((BOOL, BOOL), (real, BOOL), (real, INT64))]
-    found += [("scatter_add", (real, real, INT64)), ("argmax", (INT64, real)), ("uniform", (real, INT64))]
+    found += [("scatter_add", (real, real, INT64)), ("row_argmax", (INT64, real)), ("uniform", (real, INT64))]
     found.append(("power", (real,) * 3))
     found = [signature for signature in found if real == FLOAT32 or signature[0] not in RARE_IN_FLOAT64]
     return (*found, ("dot", (real,) * 3), ("dot", (real,) * 4), ("matmul", (real,) * 3), ("matmul", (real,) * 4))

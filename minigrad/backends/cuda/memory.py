@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import INT64, Array, Layout
 from minigrad.backends.cuda import device
 from minigrad.backends.encoding import raise_reported
+from minigrad.backends.layout import INT64, Array, Layout
 from minigrad.backends.memory import Block, Pool, PooledBuffer, strided_view
 
 _allocated: dict[int, Any] = {}

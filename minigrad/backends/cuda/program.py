@@ -22,9 +22,8 @@ from minigrad.backends.encoding import (
     encode_jobs,
     encode_table,
 )
-from minigrad.backends.row_kernels import CHECKS_INDICES
+from minigrad.backends.instructions import LOOPS, Group, Instruction, recurrent_weight_bytes
 from minigrad.backends.walking import Position, binders, walker
-from minigrad.instructions import LOOPS, Group, Instruction, recurrent_weight_bytes
 
 # A block reads all recurrent weights at every step. Past this size it is better to spread each product over the GPU.
 WEIGHT_BYTES_FOR_ONE_BLOCK = 1 << 19
@@ -55,7 +54,7 @@ class _Table:
     def __init__(self, groups: Sequence[Group], number: Callable[[Instruction], int]) -> None:
         self._words = encode_table(groups, (0, 0, 0), lambda line, _: (number(line), 0, 0, 0))
         self.on_host, self.on_device = self._words.buffer_info()[0], upload(self._words)
-        self.checks = any(line.kernel in CHECKS_INDICES for group in groups for line in group.instructions)
+        self.checks = any(line.checks_ids for group in groups for line in group.instructions)
         self._lines: dict[int, list[tuple[Instruction, int]]] = {}
         offset = GROUPS * WORD
         for group in groups:

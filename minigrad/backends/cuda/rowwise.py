@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import BOOL, FLOAT32, INT64
 from minigrad.backends.cuda import device
 from minigrad.backends.encoding import FIELDS, HEADER, PARAMS
+from minigrad.backends.instructions import TERMS_PER_RUN
+from minigrad.backends.layout import BOOL, FLOAT32, INT64
 from minigrad.backends.row_kernels import ROW_KERNELS
-from minigrad.instructions import TERMS_PER_RUN
 
 COLUMNS_PER_THREAD = 8
 SCRATCH_BYTES = device.THREADS * 8

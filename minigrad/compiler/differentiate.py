@@ -1,0 +1,160 @@
+"""The gradient of a loop is a loop that runs the other way, and its tangent is one that runs the same way.
+
+    (x, h, w) -> (y, h')       gradient:  (x, w, residuals, dy, dh') -> (dx, dh, dw)
+                               tangent:   (x, h, w, dx, dh, dw) -> (h', dy, dh')
+
+Both come from running the ordinary tape over the step while it is traced.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from minigrad.compiler.graph import Input, Node, ancestors, make, rebuild
+from minigrad.compiler.loop import EARLIER, Kind, Loop, cached_by_loop, loop_of
+from minigrad.compiler.trace import Custom, Result, interpret, placeholders, trace
+from minigrad.core.autodiff import Tape
+from minigrad.core.op import Derivatives, Tensors
+from minigrad.core.tensor import Tensor
+from minigrad.derivatives.forward import push_forward
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.shapes import DETACH
+
+
+def _differentiable_inputs(node: Node) -> Sequence[Node]:
+    if type(node.op) is Custom:
+        return node.op.parts(node.inputs)[1]
+    if type(node.op) is Result:
+        return node.inputs[:1]
+    return () if node.op is DETACH else [x for x in node.inputs if x.dtype.kind == "f"]
+
+
+@cached_by_loop
+def reach(loop: Loop, seeded: tuple[int, ...]) -> tuple[frozenset[Node], frozenset[int]]:
+    """What the gradients of the `seeded` results reach in one step: the ops that could make something else of a zero
+    gradient, and the results of the step before."""
+    results = [loop.graph.results[j] for j in seeded if loop.graph.results[j].dtype.kind == "f"]
+    nodes = set(ancestors(results, inputs=_differentiable_inputs))
+    earlier = frozenset(j for i, j in loop.carries if loop.graph.inputs[i] in nodes)
+    return frozenset(node for node in nodes if node.inputs and node.op.reads_values), earlier
+
+
+def closure(loop: Loop, seeded: Iterable[int]) -> tuple[int, ...]:
+    """The `seeded` results, and the carries that their gradients reach in any number of steps."""
+    found = {j for j in seeded if loop.graph.results[j].dtype.kind == "f"}
+    while more := reach[loop, tuple(sorted(found))][1] - found:
+        found |= more
+    return tuple(sorted(found))
+
+
+def _tape(loop: Loop, inputs: Tensors, needs: Sequence[bool]) -> Tape:
+    """One step on a tape. A carry may depend on any input, so it is always a variable."""
+    graph, tracked = loop.graph, [need or kind is Kind.CARRY for need, kind in zip(needs, loop.input_kinds)]
+    return Tape(lambda *inputs: interpret(graph.results, dict(zip(graph.inputs, inputs))), inputs, tracked)
+
+
+def step_gradient(loop: Loop, needs: Sequence[bool], seeded: Sequence[int]) -> tuple[list[Node], list[Any]]:
+    """One step's results, and the gradient, or None, of each of its inputs. The gradients of the `seeded` results
+    are `_seeds`."""
+    count = len(loop.graph.inputs)
+
+    def both(*arguments: Tensor) -> Derivatives:
+        tape = _tape(loop, arguments[:count], needs)
+        return [*tape.results, *tape.vjp([g if j in seeded else None for j, g in enumerate(arguments[count:])])]
+
+    nodes = trace(both, loop.graph.inputs + _seeds(loop))
+    return nodes[: len(loop.graph.results)], nodes[len(loop.graph.results) :]
+
+
+def _seeds(loop: Loop) -> tuple[Node, ...]:
+    return placeholders(loop.graph.results, first=len(loop.graph.inputs))
+
+
+class Source(NamedTuple):
+    """Where an input of a gradient loop comes from: the forward loop's "input" or "result" with this index, the "seed"
+    that is that result's gradient, or the "state" that each step began with, given by a result and an input."""
+
+    role: str
+    number: Any
+
+
+class Gradient(NamedTuple):
+    loop: Loop
+    sources: list[Source]
+    """One for each of its inputs."""
+    targets: list[int]
+    """For each of its results, the input of the forward loop whose gradient that is."""
+
+
+@cached_by_loop
+def gradient(
+    loop: Loop, needs: tuple[bool, ...], seeded: tuple[int, ...], live: tuple[int, ...] | None, packs_states: bool
+) -> Gradient | None:
+    """The loop for the gradients of the inputs in `needs`, or None if the results that `loop` keeps are too few.
+
+    live: for steps at which some of the carried gradients are known to be zero, the results that do have one.
+    packs_states: whether a state that the outputs hold comes as an array of its own, as it must to be differentiated.
+    """
+    graph, seeded = loop.graph, closure(loop, seeded)
+    results, gradients = step_gradient(loop, needs, seeded if live is None else live)
+    inputs: dict[Source, tuple[Node, Kind]] = {}
+
+    def enter(role: str, number: int, like: Node, kind: Kind) -> Node:
+        return inputs.setdefault(Source(role, number), (Node(Input(len(inputs), like.spec)), kind))[0]
+
+    carried = {i: enter("seed", j, results[j], Kind.CARRY) for i, j in loop.carries if j in seeded}
+    for i in carried:
+        gradients[i] = gradients[i] or trace(lambda x: [zeros_like(x)], [graph.inputs[i]])[0]
+    targets = [i for i, g in enumerate(gradients) if g and (i in carried or loop.input_kinds[i] is not Kind.CARRY)]
+    wanted = [gradients[i] for i in targets]
+
+    known = {results[j]: ("result", j, loop.result_kinds[j]) for j in loop.kept}
+    known |= {seed: ("seed", j, kind) for j, (seed, kind) in enumerate(zip(_seeds(loop), loop.result_kinds))}
+    known |= {x: ("input", i, kind) for i, (x, kind) in enumerate(zip(graph.inputs, loop.input_kinds))}
+    replaced = {}
+    for node in (node for node in ancestors(wanted, known) if node in known):
+        role, number, kind = known[node]
+        if role == "input" and kind is Kind.CARRY:
+            if (found := _state(loop, results, number, enter, packs_states)) is None:
+                return None
+            replaced[node] = found
+        else:
+            replaced[node] = enter(role, number, node, kind)
+    kinds = [loop.input_kinds[i] for i in targets]
+    backward = loop_of(list(inputs.values()), list(zip(rebuild(wanted, replaced), kinds)), not loop.is_backward)
+    return Gradient(backward, list(inputs), targets)
+
+
+def _state(loop: Loop, results: list[Node], index: int, enter: Any, is_packed: bool) -> Node | None:
+    """How a gradient loop reads the carry that is input `index`: from a residual, or from the step before's output."""
+    before, after = loop.graph.inputs[index], results[dict(loop.carries)[index]]
+    for j in loop.kept:
+        if results[j] is before:
+            return enter("result", j, before, loop.result_kinds[j])
+    for j in loop.kept:
+        if results[j] is after and loop.result_kinds[j] is Kind.SEQUENCE and not loop.is_backward:
+            if is_packed:
+                return enter("state", (j, index), before, Kind.PACKED)
+            outputs, initial = enter("result", j, after, Kind.SEQUENCE), enter("input", index, before, Kind.PER_ROW)
+            return make(EARLIER, outputs, initial)
+    return None
+
+
+@cached_by_loop
+def tangent(loop: Loop, moving: tuple[int, ...], wanted: tuple[int, ...]) -> Loop:
+    """The loop that takes further inputs, the tangents of those that are `moving`, and gives the tangents of the
+    `wanted` results and then the carries. Both must include every float carry."""
+    graph, count = loop.graph, len(loop.graph.inputs)
+    tangents = placeholders([graph.inputs[i] for i in moving], first=count)
+
+    def both(*arguments: Tensor) -> Tensors:
+        tape, given = _tape(loop, arguments[:count], [i in moving for i in range(count)]), iter(arguments[count:])
+        found = push_forward(tape, [next(given) if i in moving else None for i in range(count)])
+        own = [zeros_like(tape.results[j]) if (t := found[j]) is None else t for j in wanted]
+        return own + [tape.results[j] for _, j in loop.carries]
+
+    # The tangents' carries come first among the results, so they must among the inputs.
+    inputs = [*zip(tangents, (loop.input_kinds[i] for i in moving)), *zip(graph.inputs, loop.input_kinds)]
+    kinds = [*(loop.result_kinds[j] for j in wanted), *[Kind.CARRY] * len(loop.carries)]
+    renumbered = placeholders([node for node, _ in inputs])
+    results = rebuild(trace(both, graph.inputs + tangents), dict(zip((node for node, _ in inputs), renumbered)))
+    return loop_of([*zip(renumbered, (kind for _, kind in inputs))], list(zip(results, kinds)), loop.is_backward)

@@ -1,1 +1,0 @@
-"""The array functions, with NumPy's names and arguments."""
