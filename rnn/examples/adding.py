@@ -4,6 +4,7 @@ Guessing the mean gives a squared error of 0.167. To do better, a gradient must 
 """
 
 import argparse
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,17 @@ def make_batch(rng: np.random.Generator, rows: int, length: int) -> tuple[np.nda
     return np.stack([values, marks], axis=-1), (values * marks).sum(axis=1, keepdims=True)
 
 
+def make_cells(length: int, size: int = 32) -> dict[str, rnn.Cell]:
+    """The gated cells start out as averages over about `length` steps: each step replaces 1 / length of the memory."""
+    bias = math.log(length)
+    lstm = rnn.LSTMCell(2, size, forget_bias=bias)
+    # A GRU lets in only as much as it forgets. An LSTM needs its input gate, the first of four, closed to match:
+    # left half open, the memory grows until its tanh is flat, and little gradient gets through.
+    assert lstm.bias_ih is not None
+    lstm.bias_ih.assign(lstm.bias_ih - np.repeat([bias, 0, 0, 0], size))
+    return {"RNN": rnn.RNNCell(2, size), "LSTM": lstm, "GRU": rnn.GRUCell(2, size, forget_bias=bias)}
+
+
 class Adder(mg.nn.Module):
     def __init__(self, cell: rnn.Cell) -> None:
         self.cell, self.head = cell, mg.nn.Linear(cell.hidden_size, 1)
@@ -32,21 +44,18 @@ class Adder(mg.nn.Module):
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--plot", metavar="FILE", help="draw the untrained cells' gradient by step; needs matplotlib")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
-    mg.seed(0)
-    rng = np.random.default_rng(0)
+    mg.seed(options.seed)
+    rng = np.random.default_rng(options.seed)
     train, test = (
         [make_batch(rng, 32, options.length) for _ in range(options.steps)],
         make_batch(rng, 2000, options.length),
     )
-    cells = {
-        "RNN": rnn.RNNCell(2, 32),
-        "LSTM": rnn.LSTMCell(2, 32, forget_bias=4),
-        "GRU": rnn.GRUCell(2, 32, forget_bias=4),
-    }
+    cells = make_cells(options.length)
     if options.plot:
         from rnn import plots
 
