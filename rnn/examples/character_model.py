@@ -1,6 +1,7 @@
 """Learns a text letter by letter with a cell of its own, and then writes more of it."""
 
 import argparse
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -54,7 +55,9 @@ class ChunkLoss:
 
 def load(path: Path) -> tuple[Chunks, Chunks, rnn.Vocabulary]:
     """The first nine tenths of a text to train on, and the rest as one row."""
-    text = path.read_text("utf-8-sig")
+    text = unicodedata.normalize("NFC", path.read_text("utf-8-sig"))
+    if len(text) < 2 * BATCH:
+        raise SystemExit(f"{path} has only {len(text)} characters, too few to train on")
     characters, cut = rnn.Vocabulary([text]), len(text) * 9 // 10
     ids = characters.encode(text)
     return rnn.chunks(ids[:cut], BATCH, STEPS), rnn.chunks(ids[cut:], 1, 2000), characters
@@ -81,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
     rnn.fit(model, train, epochs=options.epochs, loss=ChunkLoss(model), optimizer=optimizer)
     print(f"held-out loss {(result := mean_loss(model, held_out)):.3f} nats a character\n")
 
-    start, *prefix = characters.encode("\n" + options.prompt)
+    start, *prefix = characters.encode("\n" + unicodedata.normalize("NFC", options.prompt))
     specials = range(characters.UNKNOWN + 1)
     decoding = rnn.Decoding(
         lambda ids, h, _: model(ids, h), model.initial_state(1), start, max_length=300, banned=specials

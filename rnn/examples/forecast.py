@@ -14,18 +14,20 @@ import rnn
 
 def read_series(path: Path, column: str) -> np.ndarray:
     """One column of a CSV file with a header. An empty value becomes NaN."""
-    rows, values = csv.DictReader(path.read_text("utf-8-sig").strip().splitlines(), skipinitialspace=True), []
-    names = {name.strip().lower(): name for name in rows.fieldnames or ()}
-    if column.lower() not in names:
-        raise SystemExit(f"{path}: the first line has no column {column!r} between its commas, only {list(names)}")
+    rows = csv.reader(path.read_text("utf-8-sig").strip().splitlines(), skipinitialspace=True)
+    names, values = [name.strip().lower() for name in next(rows, [])], []
+    if names.count(column.lower()) != 1:
+        raise SystemExit(f"{path}: the first line needs one column {column!r} between its commas, and has {names}")
     for row in rows:
         try:
-            if any(row.pop(None, ())):
+            if any(row[len(names) :]):
                 raise ValueError("there are more values than columns")
-            if any(row.values()):
-                values.append(float((row[names[column.lower()]] or "").strip() or "nan"))
+            if any(row) or len(names) == 1:  # with only one column, an empty line is a gap in the series
+                values.append(float(dict(zip(names, row)).get(column.lower(), "").strip() or "nan"))
         except ValueError as error:
             raise SystemExit(f"{path}, line {rows.line_num}: {error}") from None
+    if np.isnan(values).all():
+        raise SystemExit(f"{path}: the column {column!r} has no numbers")
     return np.array(values)
 
 
@@ -57,13 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
         "--season", type=int, default=52, help="steps in a cycle. The model sees two, and predicts half"
     )
     parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
     series, season = read_series(options.series, options.column), options.season
     past, future, edges = 2 * season, season // 2, [0, len(series) * 7 // 10, len(series) * 8 // 10, len(series)]
     # Each part's targets lie wholly after those of the part before. Its inputs may look back.
     train, dev, test = (relative_windows(series[max(a - past, 0) : b], past, future) for a, b in pairwise(edges))
-    mg.seed(0)
+    mg.seed(options.seed)
     model = Forecaster(future, scale=float(np.nanstd(train[0])))
     batches = rnn.Batches(list(zip(*train)), batch_size=32, with_lengths=False)
     optimizer = mg.optim.AdamW(model.parameters(), lr=0.01)

@@ -16,7 +16,7 @@ EPOCHS, RATE = 8, 5e-3
 
 def load(folder: Path) -> tuple[list[rnn.Batches], rnn.Vocabulary, list[str]]:
     """Batches of (letters, lengths, language) to train, to choose an epoch, and to test. No name is in two parts."""
-    files = sorted(folder.glob("*.txt"))
+    files = sorted(folder.glob("*.[tT][xX][tT]"))
     languages_of: dict[str, set[int]] = {}
     for language, path in enumerate(files):
         for line in unicodedata.normalize("NFC", path.read_text("utf-8-sig")).splitlines():

@@ -38,19 +38,23 @@ def perplexity(model: WordModel, ids: list[int]) -> float:
 
 
 def read_words(path: Path) -> list[str]:
-    return [word for line in path.read_text("utf-8-sig").splitlines() for word in (*line.split(), "<eos>")]
+    sentences = [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    if not sentences:
+        raise SystemExit(f"{path} has no words")
+    return [word for sentence in sentences for word in (*sentence, "<eos>")]
 
 
 def main(arguments: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds ptb.train.txt, ptb.valid.txt and ptb.test.txt")
     parser.add_argument("--epochs", type=int, default=13)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
     texts = [read_words(options.folder / f"ptb.{part}.txt") for part in ("train", "valid", "test")]
     words = rnn.Vocabulary(texts[:1])
     train, valid, test = map(words.encode, texts)
-    mg.seed(0)
+    mg.seed(options.seed)
     model = WordModel(len(words))
     optimizer, started = mg.optim.SGD(model.parameters()), time.perf_counter()
     for epoch in range(1, options.epochs + 1):
