@@ -15,6 +15,14 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::minigrad.SlowLoopWarning")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """A test needs PyTorch if it takes the fixture `torch`, or runs the code on the manual's page about it."""
+    for item in items:
+        if "torch" in item.fixturenames or item.name.endswith("[pytorch.md]"):
+            item.add_marker("extras")
+
+
 @pytest.fixture
 def gpu():
     """Makes the simulator's barriers several times cheaper."""

@@ -1,6 +1,8 @@
 """The GPU gives the CPU's results. Sizes are tiny in the simulator, and cross every tile and block edge in both."""
 
 import copy
+import importlib.util
+import json
 
 import numpy as np
 import pytest
@@ -194,6 +196,7 @@ def test_running_out_of_memory_frees_the_pool_and_then_says_so(monkeypatch):
     assert not Buffer.pool.size_class(1000)[1]
 
 
+@pytest.mark.extras
 def test_a_missing_gpu_is_an_error_and_cuda_is_not_imported_before():
     script = """
 import sys, minigrad as mg, rnn
@@ -205,6 +208,14 @@ mg.ones(2).to("cuda")
     assert "DeviceError" in error and ("nvidia-smi" in error or "pip install" in error)
 
 
-def test_the_gpu_benchmark_runs():
-    result = python("-m", "bench", "--device", "cuda", "--tiny", "--rounds", "1")
-    assert result.returncode == 0 and result.stdout.count("Geometric mean") == 3, result.stderr
+@pytest.mark.extras
+def test_the_gpu_benchmark_runs(tmp_path):
+    """Every case is timed, and compared with PyTorch where that is installed."""
+    result = python("-m", "bench", "--device", "cuda", "--tiny", "--rounds", "1", "--json", tmp_path / "results.json")
+    assert result.returncode == 0, result.stderr
+    results, has_peer = json.loads((tmp_path / "results.json").read_text()), bool(importlib.util.find_spec("torch"))
+    for group, count in ("kernels", 3), ("training", 2), ("cells", 2):
+        assert len(results[group]) == count
+        for name, row in results[group].items():
+            assert f"| {name} |" in result.stdout and "ours" in row["seconds"]
+            assert (row["ratio"] is not None) == has_peer
