@@ -1,9 +1,11 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
 import argparse
+import dataclasses
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -11,11 +13,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import minigrad as mg
-from rnn.text import demo, storage
+from rnn.text import demo, storage, version_1
+from rnn.text.columns import Column
+from rnn.text.formats import FORMATS
 from rnn.text.model import ATTENTIONS, LAYERS
-from rnn.text.pairs import hold_out, read_pairs, references
+from rnn.text.pairs import Pair, describe_first, hold_out, read_pairs_and_columns, references
 from rnn.text.recipe import train
-from rnn.text.sources import source_chunks
+from rnn.text.sources import SourceLayout, source_chunks
+from rnn.text.table import Layout
 from rnn.text.tokenizers import TOKENIZERS, normalize
 
 
@@ -35,28 +40,46 @@ def _claim(folder: Path, overwrite: bool, resume: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
+def _take_file_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the options that say how to read a file."""
+    return {field.name: options.pop(field.name) for field in dataclasses.fields(Layout) if field.name in options}
+
+
 def _train(
     pairs: str,
     out: Path,
     dev: str | None = None,
-    skip_lines: int | None = None,
     dev_skip_lines: int | None = None,
     overwrite: bool = False,
     resume: bool = False,
     **options: Any,
 ) -> None:
-    given = read_pairs(pairs, skip_lines)
-    try:
-        rest, held = hold_out(given) if dev is None else (given, read_pairs(dev, dev_skip_lines))
-    except ValueError as error:
-        raise ValueError(str(error).replace("--skip-lines", "--dev-skip-lines")) from None
+    state, layout_type = out / storage.TRAINING_STATE, Layout
+    if resume and (old_options := version_1.run_options(state)):
+        options, layout_type = old_options | options, version_1.OldLayout
+    layout = layout_type(**_take_file_options(options))
+    given, columns = read_pairs_and_columns(pairs, layout)
+    if dev is None:
+        rest, held = hold_out(given)
+    else:
+        dev_layout = layout_type(encoding=layout.encoding, format=layout.format, remembered=columns)
+        if dev_skip_lines is not None:
+            dev_layout = dataclasses.replace(dev_layout, skip_lines=dev_skip_lines)
+        rest, held = given, _read_dev(dev, dev_layout)
     if is_first := not mg.distributed.rank():
         _claim(out, overwrite, resume)
-    state = out / storage.TRAINING_STATE
-    model = train(rest, held, on_best=partial(storage.save, folder=out), state=state, resume=resume, **options)
+    save = partial(storage.save, folder=out)
+    model = train(rest, held, columns=columns, on_best=save, state=state, resume=resume, **options)
     print(f"saved the model in {out}", file=sys.stderr)
     if held and is_first:
-        print(f"dev: {model.evaluate(held)}")
+        print(f"dev: {model.evaluate(held, quiet=True)}")
+
+
+def _read_dev(path: str, layout: Layout) -> list[Pair]:
+    try:
+        return read_pairs_and_columns(path, layout)[0]
+    except ValueError as error:
+        raise ValueError(str(error).replace("--skip-lines", "--dev-skip-lines")) from None
 
 
 def _on_all_ranks(run: Callable[..., None], **options: Any) -> None:
@@ -67,13 +90,16 @@ def _on_all_ranks(run: Callable[..., None], **options: Any) -> None:
         run(**options)
 
 
-def _predict(model: str, file: str, beam: int | None, nbest: int | None, length_penalty: float, device: str) -> None:
+def _predict(
+    model: str, file: str, beam: int | None, nbest: int | None, length_penalty: float, device: str, **file_options: Any
+) -> None:
     loaded, wanted = storage.load(model, device), 1 if nbest is None else nbest
     unknown = cut_off = 0
-    for chunk in source_chunks(file):
+    layout = SourceLayout(**file_options, remembered=loaded.columns, has_seen=loaded.source.has_seen)
+    for chunk in source_chunks(file, layout):
         texts = [clean for _, clean in chunk]
-        unknown += loaded.source.count_unknown(texts)[0]
-        results = loaded.search(texts, wanted if beam is None else beam, wanted, length_penalty)
+        unknown += len(loaded.source.unknown(texts))
+        results = loaded.search(texts, wanted if beam is None else beam, wanted, length_penalty, quiet=True)
         for (source, _), found in zip(chunk, results):
             cut_off += found[0].cut_off
             for target, score, _ in found:
@@ -85,9 +111,14 @@ def _predict(model: str, file: str, beam: int | None, nbest: int | None, length_
         print(f"predictions cut off at the length limit: {cut_off:,}", file=sys.stderr)
 
 
-def _evaluate(model: str, pairs: str, skip_lines: int | None, beam: int, length_penalty: float, device: str) -> None:
-    loaded, given = storage.load(model, device), read_pairs(pairs, skip_lines)
-    print(f"{len(references(given)):,} sources: {loaded.evaluate(given, beam, length_penalty)}")
+def _evaluate(model: str, pairs: str, beam: int, length_penalty: float, device: str, **file_options: Any) -> None:
+    loaded = storage.load(model, device)
+    given, _ = read_pairs_and_columns(pairs, Layout(**file_options, remembered=loaded.columns))
+    sources, rates = list(references(given)), loaded.evaluate(given, beam, length_penalty, quiet=True)
+    print(describe_first(given), file=sys.stderr)
+    if unknown := len(loaded.source.unknown(sources)):
+        print(f"unknown symbols in the input: {unknown:,}", file=sys.stderr)
+    print(f"{len(sources):,} sources: {rates}")
 
 
 def _align(model: str, text: str, out: str, device: str) -> None:
@@ -95,14 +126,30 @@ def _align(model: str, text: str, out: str, device: str) -> None:
         raise OSError("drawing needs matplotlib: install the extra plot")
     from rnn import plots
 
-    plots.alignment(*storage.load(model, device).align(text)).savefig(out)
+    with warnings.catch_warnings(record=True) as caught:
+        alignment = storage.load(model, device).align(text)
+    for warning in caught:
+        print(warning.message, file=sys.stderr)
+    plots.alignment(*alignment).savefig(out)
+
+
+def _column(text: str) -> Column:
+    return int(text) if text.isdecimal() else text
+
+
+def _add_file_options(command: argparse.ArgumentParser, *sides: str) -> None:
+    add = command.add_argument_group("reading the file").add_argument
+    for side in sides:
+        add(f"--{side}-column", type=_column, metavar="COLUMN", help="a number from 1, or a name in the header")
+    add("--encoding", metavar="NAME", help="of a file that is not UTF-8 and has no byte-order mark, such as cp1252")
+    add("--format", choices=FORMATS, help="default: told from the file's name and first lines")
+    add("--skip-lines", type=int, metavar="N", help="lines of titles and headers at the top")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="python -m rnn", description="Train and use a model that maps text to text.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    pairs_help = "a source and a target on each line: tab-separated, or CSV if named .csv"
-    skip_help = "lines of titles and headers at the top of PAIRS"
+    pairs_help = "a source and a target on each line: TSV, CSV, JSON Lines or a lexicon"
 
     command = commands.add_parser("demo", help="learn to pronounce English words")
     command.set_defaults(run=partial(_on_all_ranks, demo.run))
@@ -114,15 +161,15 @@ def _parser() -> argparse.ArgumentParser:
     add("pairs", metavar="PAIRS", help=pairs_help)
     add("--out", type=Path, metavar="DIR", required=True, help="the folder for the model")
     add("--dev", metavar="PAIRS", help="pairs for choosing the best epoch (default: 4%% of the sources)")
-    add("--skip-lines", type=int, metavar="N", help=skip_help)
-    add("--dev-skip-lines", type=int, metavar="N", help="the same for --dev")
+    add("--dev-skip-lines", type=int, metavar="N", help="as --skip-lines, for --dev")
+    _add_file_options(command, "source", "target")
     either = command.add_mutually_exclusive_group().add_argument
     either("--overwrite", action="store_true", help="replace a model that is already in DIR")
     either("--resume", action="store_true", help="go on with the run in DIR, or start it if there is none")
     add("--save-every", type=float, metavar="SECONDS", help="how often to save for --resume (default: 120)")
     add("--seed", type=int, help="default: 0")
     for side in "source", "target":
-        add(f"--{side}-tokens", choices=TOKENIZERS, help="default: spaces if most rows have one, else chars")
+        add(f"--{side}-tokens", choices=TOKENIZERS, help="default: by what held-out text would leave unknown")
     add = command.add_argument_group(
         "training (defaults that are not given here follow the amount of data)"
     ).add_argument
@@ -165,7 +212,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", nargs="?", default="-", help="default: standard input")
     predict.add_argument("--nbest", type=int, metavar="N", help="print up to N targets, each with its score")
     evaluate.add_argument("pairs", metavar="PAIRS", help=pairs_help)
-    evaluate.add_argument("--skip-lines", type=int, metavar="N", help=skip_help)
+    _add_file_options(predict, "source")
+    _add_file_options(evaluate, "source", "target")
 
     command = commands.add_parser("align", help="draw what the model attends to for one source")
     command.set_defaults(run=_align)

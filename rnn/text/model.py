@@ -1,6 +1,7 @@
 """An encoder-decoder together with its tokenizers and vocabularies."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,8 +18,9 @@ from rnn.seq2seq.beam import beam_search
 from rnn.seq2seq.decoder import Decoder
 from rnn.seq2seq.model import Encoder, Seq2Seq
 from rnn.seq2seq.sampling import greedy
+from rnn.text.columns import Columns
 from rnn.text.pairs import MAX_SYMBOLS, Pair, checked_text, references
-from rnn.text.tokenizers import TOKENIZERS
+from rnn.text.tokenizers import CASES, TOKENIZERS, normalize
 from rnn.training.metrics import ErrorRates, error_rates
 
 LAYERS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
@@ -92,8 +94,12 @@ class Side(NamedTuple):
 
     tokenizer: str
     vocabulary: Vocabulary
+    case: str | None = None
+    """The key in CASES of the letter case that text is given first."""
 
     def split(self, text: str) -> list[str]:
+        if self.case and (folded := CASES[self.case](text)) != text:
+            text = normalize(folded)
         return TOKENIZERS[self.tokenizer].split(text)
 
     def encode(self, text: str) -> list[int]:
@@ -102,10 +108,14 @@ class Side(NamedTuple):
     def decode(self, ids: Sequence[int]) -> str:
         return TOKENIZERS[self.tokenizer].join(self.vocabulary.decode(ids))
 
-    def count_unknown(self, texts: Sequence[str]) -> tuple[int, int]:
-        """How many of the texts' tokens are not in the vocabulary, and how many there are in all."""
-        known = [token in self.vocabulary for text in texts for token in self.split(text)]
-        return known.count(False), len(known)
+    def unknown(self, texts: Sequence[str]) -> list[str]:
+        """The texts' tokens that are not in the vocabulary, with repeats."""
+        return [token for text in texts for token in self.split(text) if token not in self.vocabulary]
+
+    def has_seen(self, character: str) -> bool:
+        """Whether the training texts had this character."""
+        is_split_at = character == " " and self.tokenizer in ("spaces", "words")
+        return is_split_at or any(character in token for token in self.vocabulary.tokens)
 
 
 class Prediction(NamedTuple):
@@ -125,21 +135,39 @@ class Alignment(NamedTuple):
 
 
 class TextModel:
-    """Maps text to text. A target may have 10 tokens, and `length_ratio` more for each source token."""
+    """Maps text to text. A target may have 10 tokens, and `length_ratio` more for each source token.
+
+    Symbols that the model never saw in training give a `UserWarning`, unless a method is told to be `quiet`.
+    """
 
     def __init__(self, architecture: Architecture, source: Side, target: Side, length_ratio: float) -> None:
         self.architecture, self.source, self.target, self.length_ratio = architecture, source, target, length_ratio
         self.network = architecture.build(len(source.vocabulary), len(target.vocabulary))
+        self.columns = Columns()
 
     def search(
-        self, texts: Sequence[str], beam: int = 1, nbest: int = 1, length_penalty: float = 0.0
+        self, texts: Sequence[str], beam: int = 1, nbest: int = 1, length_penalty: float = 0.0, *, quiet: bool = False
     ) -> list[list[Prediction]]:
         """Up to `nbest` predictions for each text, best first. An empty text gives an empty prediction."""
+        return self._search(texts, beam, nbest, length_penalty, quiet)
+
+    def _encode(self, texts: Sequence[str], quiet: bool, stacklevel: int) -> list[list[int]]:
+        """The sources' ids. `stacklevel` leads from here to the user's call."""
+        texts = [checked_text(text, f"text {i + 1}") for i, text in enumerate(texts)]
+        encoded = [self.source.encode(text) for text in texts]
+        if not quiet and any(Vocabulary.UNKNOWN in ids for ids in encoded):
+            examples = ", ".join(map(repr, list(dict.fromkeys(self.source.unknown(texts)))[:5]))
+            warnings.warn(f"unknown symbols in the input, such as {examples}", stacklevel=stacklevel)
+        return encoded
+
+    def _search(
+        self, texts: Sequence[str], beam: int, nbest: int, length_penalty: float, quiet: bool
+    ) -> list[list[Prediction]]:
         if isinstance(texts, str):
             raise TypeError("give a list of texts, even if there is only one")
         if not 1 <= nbest <= beam <= MAX_BEAM:
             raise ValueError(f"need 1 <= nbest <= beam <= {MAX_BEAM}, but nbest is {nbest} and beam is {beam}")
-        encoded = [self.source.encode(checked_text(text, f"text {i + 1}")) for i, text in enumerate(texts)]
+        encoded = self._encode(texts, quiet, stacklevel=4)
         results = [[] if ids else [Prediction("", 0.0, False)] for ids in encoded]
         order = sorted((i for i, ids in enumerate(encoded) if ids), key=lambda i: len(encoded[i]))
         sizes = np.array([len(encoded[i]) for i in order])
@@ -154,15 +182,17 @@ class TextModel:
                 results[i] = [Prediction(self.target.decode(h.tokens), h.score, h.cut_off) for h in best]
         return results
 
-    def predict(self, texts: Sequence[str], beam: int = 1, length_penalty: float = 0.0) -> list[str]:
+    def predict(
+        self, texts: Sequence[str], beam: int = 1, length_penalty: float = 0.0, *, quiet: bool = False
+    ) -> list[str]:
         """The best target for each text: greedy, unless `beam` is above 1."""
-        return [best[0].text for best in self.search(texts, beam, 1, length_penalty)]
+        return [best[0].text for best in self._search(texts, beam, 1, length_penalty, quiet)]
 
     def align(self, text: str) -> Alignment:
         """The greedy prediction for `text`, with the source tokens that the decoder looked at for each of its own."""
         if self.architecture.attention == "none" or not (text := checked_text(text, "the text")):
             raise ValueError("an alignment needs a text, and a model with attention")
-        source, lengths = pad([self.source.encode(text)])
+        source, lengths = pad(self._encode([text], quiet=False, stacklevel=3))
         (best,) = greedy(self.network.decoding(source, lengths, self._limits(lengths)))
         with mg.nn.inference():
             weights = self.network(source, lengths, *pad([best.tokens])).attention
@@ -171,9 +201,11 @@ class TextModel:
     def _limits(self, lengths: np.ndarray) -> np.ndarray:
         return np.minimum(self.length_ratio * lengths, MAX_SYMBOLS).astype(np.int64) + 10
 
-    def evaluate(self, pairs: Sequence[Pair], beam: int = 1, length_penalty: float = 0.0) -> ErrorRates:
+    def evaluate(
+        self, pairs: Sequence[Pair], beam: int = 1, length_penalty: float = 0.0, *, quiet: bool = False
+    ) -> ErrorRates:
         """Error rates over the distinct sources. A repeated source gives alternative references."""
         wanted, split = references(pairs), self.target.split
-        predictions = self.predict(list(wanted), beam, length_penalty)
+        predictions = [best[0].text for best in self._search(list(wanted), beam, 1, length_penalty, quiet)]
         options = [[split(checked_text(text, "a reference")) for text in texts] for texts in wanted.values()]
         return error_rates([split(" ".join(text.split())) for text in predictions], options)

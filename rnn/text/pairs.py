@@ -1,36 +1,18 @@
-"""Reads pairs files: a source and a target on each line."""
+"""Pairs of a source and a target: reading them from a file, grouping them and holding some out."""
 
-import csv
 import os
 import random
-import re
-from collections.abc import Iterator, Sequence
-from typing import TextIO
+from collections.abc import Sequence
 
-from rnn.text.headings import count_headings
+from rnn.text.columns import Column, Columns
+from rnn.text.lines import open_lines
+from rnn.text.table import Layout, Table
 from rnn.text.tokenizers import normalize
 
 Pair = tuple[str, str]
 
 MAX_SYMBOLS = 2000
 """The most characters in one source or target."""
-MAX_LINE = 100_000
-"""The most characters in a line, counting columns that are ignored."""
-ENCODING = {"encoding": "utf-8-sig", "errors": "surrogateescape"}
-_QUOTED = re.compile(r'" ?(?:[^" ]|"")(?:[^"]|"")*"')
-_IN_QUOTES = re.compile('"[^"]*"')
-_TAB_IN_QUOTES = re.compile(r'(?:[^\t]*\t)?"[^"\t]*\t[^"]*[^"\t]"(?:\t|$)')
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-
-
-def checked_lines(file: TextIO, name: object) -> Iterator[str]:
-    """The lines of a file that was opened with ENCODING. No line is read past the limit."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if _NOT_TEXT.search(line):
-            raise ValueError(f"{name}, line {number}: this is not UTF-8 text; save the file as UTF-8")
-        if len(line) > MAX_LINE:
-            raise ValueError(f"{name}, line {number}: the line is longer than {MAX_LINE:,} characters")
-        yield line
 
 
 def checked_text(text: str, where: str) -> str:
@@ -41,69 +23,50 @@ def checked_text(text: str, where: str) -> str:
     return text
 
 
-def is_csv(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).lower().endswith(".csv")
+def read_pairs(
+    path: str | os.PathLike[str],
+    skip_lines: int | None = None,
+    *,
+    source_column: Column | None = None,
+    target_column: Column | None = None,
+    encoding: str | None = None,
+    format: str | None = None,
+) -> list[Pair]:
+    """The sources and targets of a TSV, CSV, JSON Lines or lexicon file, which may be compressed.
 
-
-def read_pairs(path: str | os.PathLike[str], skip_lines: int | None = None) -> list[Pair]:
-    """The first two columns of a tab-separated file, or of a CSV file if it is named `.csv`. Blank lines are
-    skipped. Quote marks are ordinary text in a tab-separated file, unless an export added them.
-
-    `skip_lines` is how many lines of titles and headers come first. Without it, a line that may be one raises.
+    The arguments are the command line's options. A column is a number from 1, or a name in the header; a file with
+    more than two needs them. A header that is skipped is reported on standard error. An unclear file raises.
     """
-    if skip_lines is not None and skip_lines < 0:
-        raise ValueError(f"the number of lines to skip must be 0 or more, not {skip_lines}")
-    with open(path, **ENCODING) as file:  # type: ignore[call-overload]
-        lines = [line if i >= (skip_lines or 0) else "" for i, line in enumerate(checked_lines(file, path))]
-    rows = _rows(lines, path)
-    if not rows:
-        raise ValueError(f"{path} holds no pairs")
-    pairs = list(rows.values()) if is_csv(path) else _without_export_quotes(list(rows.values()))
-    if skip_lines is None and (count := count_headings(pairs)):
-        line, shown = list(rows)[count - 1], " | ".join(filter(None, pairs[count - 1]))[:80]
-        keep = ", or --skip-lines 0 if it is data" if all(map(all, pairs[:count])) else ""
-        raise ValueError(
-            f"{path}, line {line}: {shown!r} looks like a title or a header. Pass --skip-lines {line}{keep}"
-        )
-    for line, (source, target) in zip(rows, pairs):
-        if not source or not target:
-            missing, gap = "target" if source else "source", "a comma" if is_csv(path) else "a tab"
-            raise ValueError(
-                f"{path}, line {line}: there is no {missing}; each line needs a source, {gap} and a target"
-            )
-    return pairs
+    return read_pairs_and_columns(path, Layout(skip_lines, source_column, target_column, encoding, format))[0]
 
 
-def _rows(lines: list[str], path: str | os.PathLike[str]) -> dict[int, Pair]:
-    """The first two fields of each row that is not blank, by line number."""
-    if is_csv(path):
-        # Spreadsheets write semicolons where the decimal mark is a comma.
-        delimiter = max(",;\t", key=lambda mark: sum(mark in _IN_QUOTES.sub("", line) for line in lines[:1000]))
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    else:
-        reader = csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
-    rows = {}
-    try:
-        for row in reader:
-            if len(row) > 2 and not is_csv(path) and _TAB_IN_QUOTES.match("\t".join(row)):
-                raise csv.Error("a tab stands inside quote marks, so the columns are unclear; make it a space")
-            if "".join(row).strip():
-                source, target = (checked_text(text, f"{path}, line {reader.line_num}") for text in (*row, "")[:2])
-                rows[reader.line_num] = source, target
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
-    return rows
+def read_pairs_and_columns(path: str | os.PathLike[str], layout: Layout) -> tuple[list[Pair], Columns]:
+    """The pairs of a file, and where they stood in it."""
+    pairs = []
+    with open_lines(path, layout.encoding, is_streamed=False) as lines:
+        table = Table(lines, layout, has_target=True)
+        for fields in filter(None, table):
+            where = f"{lines.name}, line {lines.number}"
+            source, target = checked_text(fields[0], where), checked_text(fields[1], where)
+            if source and target:
+                pairs.append((source, target))
+            else:
+                raise lines.error(_explain_missing(source, table.format))
+    if not pairs:
+        raise ValueError(f"{lines.name} holds no pairs")
+    return pairs, table.columns
 
 
-def _without_export_quotes(pairs: list[Pair]) -> list[Pair]:
-    """Undo the quoting that only programs write: around every field, or with doubled quote marks inside."""
-    is_everywhere = all(_QUOTED.fullmatch(text) for pair in pairs for text in pair if text)
+def _explain_missing(source: str, format: str) -> str:
+    cause = f"there is no {'target' if source else 'source'}; each line needs a source and a target"
+    if format == "tsv" and '"' in source:
+        return f"{cause}. If a line break stands inside quote marks, pass --format quoted-tsv"
+    return f"{cause}. The file was read as --format {format}"
 
-    def plain(text: str) -> str:
-        is_exported = is_everywhere or ('""' in text[1:-1] and _QUOTED.fullmatch(text))
-        return text[1:-1].replace('""', '"').strip() if is_exported else text
 
-    return [(plain(source), plain(target)) for source, target in pairs]
+def describe_first(pairs: Sequence[Pair]) -> str:
+    """A line from which the user can see whether a file was read as intended."""
+    return f"the first pair is {pairs[0][0][:60]!r} -> {pairs[0][1][:60]!r}"
 
 
 def references(pairs: Sequence[Pair]) -> dict[str, list[str]]:

@@ -11,14 +11,16 @@ from typing import Any
 import minigrad as mg
 from rnn.data.batching import Batches
 from rnn.data.vocabulary import Vocabulary
+from rnn.text.columns import Columns
 from rnn.text.model import Architecture, Side, TextModel
-from rnn.text.pairs import Pair
-from rnn.text.tokenizers import TOKENIZERS, default_tokenizer
+from rnn.text.pairs import MAX_SYMBOLS, Pair, describe_first
+from rnn.text.tokenizers import TOKENIZERS, default_tokenizer, only_case
 from rnn.training.fingerprints import digest
 from rnn.training.loop import fit
 
 MAX_VOCABULARY, MAX_BATCH_TOKENS = 50_000, 16384
 FEW_SYMBOLS = 100
+BY_CHARACTER = ("chars", "letters")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +73,18 @@ def _shrink_large_alphabets(model: TextModel) -> None:
     """A rare character gets too few updates to leave a large random start. Tied embeddings are scaled for theirs."""
     encoder, decoder = model.network.encoder, model.network.decoder
     for side, weight in (model.source, encoder.embedding.weight), (model.target, decoder.embedding.weight):
-        if side.tokenizer == "chars" and len(weight) > FEW_SYMBOLS and weight is not decoder.output.weight:
+        if side.tokenizer in BY_CHARACTER and len(weight) > FEW_SYMBOLS and weight is not decoder.output.weight:
             weight.assign(0.1 * weight)
 
 
 def _report(model: TextModel, settings: Settings, pairs: Sequence[Pair], dev: Sequence[Pair]) -> None:
-    lines = [f"the first pair is {pairs[0][0][:60]!r} -> {pairs[0][1][:60]!r}"]
+    lines = [describe_first(pairs)]
     for column, (name, side) in enumerate({"source": model.source, "target": model.target}.items()):
-        unknown, total = side.count_unknown([pair[column] for pair in dev])
+        texts = [pair[column] for pair in dev]
+        unknown, total = len(side.unknown(texts)), sum(len(side.split(text)) for text in texts)
         rate = f", {unknown / total:.2%} unknown on the dev set" if total else ""
-        lines.append(f"{name} tokens: {side.tokenizer}, {len(side.vocabulary.tokens):,} distinct{rate}")
+        case = f" in {side.case} case" if side.case else ""
+        lines.append(f"{name} tokens: {side.tokenizer}{case}, {len(side.vocabulary.tokens):,} distinct{rate}")
     weights = sum(p.size for p in model.network.parameters())
     lines.append(
         f"{len(pairs):,} pairs, {len(dev):,} dev pairs, {weights:,} parameters, "
@@ -97,6 +101,8 @@ def train(
     device: str = "cpu",
     source_tokens: str | None = None,
     target_tokens: str | None = None,
+    columns: Columns = Columns(),  # noqa: B008
+    version: int = 2,
     on_best: Callable[[TextModel], None] | None = None,
     state: Path | None = None,
     resume: bool = False,
@@ -104,12 +110,16 @@ def train(
     **options: Any,
 ) -> TextModel:
     """The model of the epoch with the lowest token error on `dev`. `options` override fields of `Settings` and
-    `Architecture`. The run is kept in the file `state`, and with `resume` goes on from it."""
+    `Architecture`. The run is kept in the file `state`, and with `resume` goes on from it. `version` is that of the
+    model format with which the run began, and `columns` are for the model to remember."""
     mg.zeros((), device=device)  # a missing GPU should fail before any work
     source, target = _side(source_tokens, [s for s, _ in pairs]), _side(target_tokens, [t for _, t in pairs])
+    examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
+    if version > 1:
+        source = source._replace(case=only_case([s for s, _ in pairs]))
     own = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
     defaults = default_settings(len(pairs), max(len(source.vocabulary), len(target.vocabulary)))
-    if source.tokenizer != "chars" and len(source.vocabulary) > FEW_SYMBOLS:
+    if source.tokenizer not in BY_CHARACTER and len(source.vocabulary) > FEW_SYMBOLS:
         # On sentences, unscaled attention saturates on the final full stop and never learns to align.
         defaults = dataclasses.replace(defaults, attention="scaled-dot")
     settings = dataclasses.replace(defaults, **own)
@@ -118,9 +128,10 @@ def train(
     architecture = Architecture(
         dropout=settings.dropout, attention=settings.attention, embedding_size=settings.embedding_size, **options
     )
-    examples = [(source.encode(s), target.encode(t)) for s, t in pairs]
+    length_ratio = max(1.0, *((len(t) - 5) / len(s) for s, t in examples))
     mg.seed(seed)
-    model = TextModel(architecture, source, target, max(1.0, *((len(t) - 5) / len(s) for s, t in examples)) * 1.5)
+    model = TextModel(architecture, source, target, min(length_ratio, MAX_SYMBOLS) * 1.5)
+    model.columns = columns
     _shrink_large_alphabets(model)
     parameters = model.network.to(device).parameters()
     _report(model, settings, pairs, dev)
@@ -133,7 +144,7 @@ def train(
         loss=partial(
             model.network.loss, label_smoothing=settings.label_smoothing, teacher_forcing=settings.teacher_forcing
         ),
-        validation=(lambda: model.evaluate(dev).token) if dev else None,
+        validation=(lambda: model.evaluate(dev, quiet=True).token) if dev else None,
         optimizer=mg.optim.AdamW(parameters, settings.lr, betas=(0.9, 0.98), weight_decay=settings.weight_decay),
         accumulate=settings.accumulate,
         patience=settings.patience,
@@ -143,6 +154,7 @@ def train(
             "the training pairs": digest(map("\t".join, pairs)),
             "the dev pairs": digest(map("\t".join, dev)),
             **{"seed": seed, "source_tokens": source.tokenizer, "target_tokens": target.tokenizer},
+            **({"model_version": version} if version > 1 else {}),
             **dataclasses.asdict(architecture),
             **dataclasses.asdict(settings),
         },

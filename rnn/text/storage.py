@@ -17,10 +17,11 @@ import safetensors.numpy
 
 import minigrad as mg
 from rnn.data.vocabulary import Vocabulary
+from rnn.text.columns import Columns
 from rnn.text.model import Architecture, Side, TextModel
-from rnn.text.tokenizers import TOKENIZERS
+from rnn.text.tokenizers import CASES, TOKENIZERS
 
-FORMAT, VERSION = "minigrad-rnn text model", 1
+FORMAT, VERSION = "minigrad-rnn text model", 2
 MANIFEST, TRAINING_STATE = "model.json", "training.safetensors"
 WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 UNFINISHED = re.compile(rf"\.({MANIFEST}|{TRAINING_STATE}|{WEIGHTS.pattern})\.[0-9a-f]+\.partial")
@@ -47,8 +48,11 @@ def save(model: TextModel, folder: str | os.PathLike[str]) -> None:
         "weights": (name := _weights_name(weights)),
         "architecture": dataclasses.asdict(model.architecture),
         "length_ratio": model.length_ratio,
-        "source": {"tokenizer": model.source.tokenizer, "tokens": model.source.vocabulary.tokens},
-        "target": {"tokenizer": model.target.tokenizer, "tokens": model.target.vocabulary.tokens},
+        "columns": model.columns._asdict(),
+        **{
+            name: {"tokenizer": side.tokenizer, "case": side.case, "tokens": side.vocabulary.tokens}
+            for name, side in {"source": model.source, "target": model.target}.items()
+        },
     }
     text = json.dumps(manifest, ensure_ascii=False, indent=1).encode()
     _check_size(MANIFEST, len(text), MAX_MANIFEST_BYTES)
@@ -94,8 +98,8 @@ def _load_latest(path: Path) -> TextModel:
 def _load(manifest: Any, folder: Path) -> TextModel:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError("it was not written by this library")
-    if manifest["version"] != VERSION:
-        raise ValueError(f"it has format version {manifest['version']}, and this release reads {VERSION}; upgrade")
+    if (version := manifest["version"]) not in (1, VERSION):
+        raise ValueError(f"it has format version {version}, and this release reads up to {VERSION}; upgrade")
     if not WEIGHTS.fullmatch(manifest["weights"]) or not 0 <= manifest["length_ratio"] <= MAX_LENGTH_RATIO:
         raise ValueError("its weights or length_ratio entry is not valid")
     if _weights_name(_read(folder / manifest["weights"], MAX_WEIGHTS_BYTES)) != manifest["weights"]:
@@ -110,6 +114,7 @@ def _load(manifest: Any, folder: Path) -> TextModel:
     state = mg.get_rng_state()
     model = TextModel(architecture, source, target, manifest["length_ratio"])
     mg.set_rng_state(state)  # loading should not change a run's random numbers
+    model.columns = Columns(numbers=(1, 2)) if version == 1 else _columns(manifest["columns"])
     model.network.eval().load_state_dict(weights)
     return model
 
@@ -118,4 +123,15 @@ def _side(entry: dict[str, Any]) -> Side:
     tokenizer, tokens = entry["tokenizer"], entry["tokens"]
     if tokenizer not in TOKENIZERS or not isinstance(tokens, list) or re.search(r"[^\S ]", "".join(tokens)):
         raise ValueError("its tokenizer or tokens are not valid")
-    return Side(tokenizer, Vocabulary.from_tokens(tokens))
+    if (case := entry.get("case")) not in (None, *CASES):  # version 1 has none
+        raise ValueError("its case entry is not valid")
+    return Side(tokenizer, Vocabulary.from_tokens(tokens), case)
+
+
+def _columns(entry: dict[str, Any]) -> Columns:
+    numbers, names = tuple(entry["numbers"]), tuple(entry["names"])
+    are_numbers = len(numbers) in (0, 2) and all(isinstance(number, int) and number >= 1 for number in numbers)
+    are_names = len(names) in (0, 2) and all(isinstance(name, str) for name in names)
+    if not are_numbers or not are_names:
+        raise ValueError("its columns entry is not valid")
+    return Columns(numbers, names)

@@ -99,7 +99,7 @@ def test_align(folder, tmp_path):
 
 def test_a_messy_file_gives_the_same_model(folder, tmp_path):
     clean = (folder / "pairs.tsv").read_text("utf-8")
-    messy = "\ufeffword,phonemes\n\n" + clean.replace("é", "e\u0301").replace("\t", ',"').replace("\n", '",note\n')
+    messy = "\ufeffword,phonemes\n\n" + clean.replace("é", "e\u0301").replace("\t", ',"').replace("\n", '",\n')
     (tmp_path / "messy.csv").write_text(messy, "utf-8", newline="\r\n")
     for out, given in {"a": [folder / "pairs.tsv"], "b": [tmp_path / "messy.csv", "--skip-lines", 1]}.items():
         assert main(["train", *map(str, given), "--out", str(tmp_path / out), "--epochs", "1", *SMALL]) == 0

@@ -21,12 +21,12 @@ CLEAN = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
         ("a.tsv", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("a.txt", CLEAN.replace("\n", "\r").strip()),
         ("a.tsv", "\n" + CLEAN.replace("\n", "\n \t\n")),
-        ("a.tsv", CLEAN.replace("\n", "\tCC-BY\t\n").replace("\t", " \t ")),
+        ("a.tsv", CLEAN.replace("\n", "\t\t\n").replace("\t", " \t ")),
         ("a.tsv", unicodedata.normalize("NFD", CLEAN)),
         ("a.tsv", 'café\tK AE F EY\n"""hi"", he said"\tHH AY\n"5"" nail"\tN EY L\n'),
         ("a.tsv", '"café"\t"K AE F EY"\n"""hi"", he said"\t"HH AY"\n"5"" nail"\t"N EY L"\n'),
         ("a.csv", 'café;K AE F EY\n"""hi"", he said";HH AY\n"5"" nail";N EY L\n'),
-        ("a.CSV", 'café,K AE F EY\r\n,\r\n"""hi"", he said",HH AY,note\r\n"5"" nail", "N EY L"\r\n'),
+        ("a.CSV", 'café,K AE F EY\r\n,\r\n"""hi"", he said",HH AY,\r\n"5"" nail", "N EY L"\r\n'),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text):
@@ -85,7 +85,7 @@ def test_held_out_sources_are_not_trained_on():
 
 @pytest.mark.parametrize(
     ("top", "lines"),
-    [("source\ttarget\n", 1), ("Mot\tSons\n", 1), ("My words\n\n", 1), ("My words\t\n\nword\tphonemes_1\n", 3)],
+    [("Made by\tme\nsource\ttarget\n", 2), ("My words\n\n", 1), ("My words\t\n\nword\tphonemes_1\n", 3)],
 )
 def test_a_title_or_a_header_is_pointed_out(tmp_path, top, lines):
     (path := tmp_path / "a.tsv").write_text(top + CLEAN * 10, "utf-8")

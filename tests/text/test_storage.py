@@ -18,7 +18,8 @@ FIXTURE = ROOT / "tests/models/version-1"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
+        ({"columns": {"numbers": [0, 1], "names": []}}, "columns entry is not valid"),
         ({"format": "other"}, "not written by this library"),
         ({"weights": "../other.safetensors"}, "not valid"),
         ({"architecture": {"hidden_size": 8192, "layers": 32}}, "larger model"),
@@ -87,9 +88,9 @@ JSON = st.recursive(
 @settings(max_examples=300)
 @given(st.data(), JSON)
 def test_any_change_to_the_manifest_gives_a_model_or_a_refusal(tmp_path, data, value):
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
-    manifest = json.loads((FIXTURE / "model.json").read_bytes())
-    holder = data.draw(st.sampled_from([manifest, manifest["architecture"], manifest["source"], manifest["target"]]))
+    storage.save(rnn.load(FIXTURE), tmp_path)
+    manifest = json.loads((tmp_path / "model.json").read_bytes())
+    holder = data.draw(st.sampled_from([manifest, *(part for part in manifest.values() if isinstance(part, dict))]))
     holder[data.draw(st.sampled_from(list(holder)))] = value
     (tmp_path / "model.json").write_text(json.dumps(manifest))
     try:
@@ -97,7 +98,7 @@ def test_any_change_to_the_manifest_gives_a_model_or_a_refusal(tmp_path, data, v
     except ValueError as error:
         assert "cannot load" in str(error)
     else:
-        assert len(model.predict(["abc", ""])) == 2
+        assert len(model.predict(["abc", ""], quiet=True)) == 2
 
 
 def test_huge_inputs_are_refused_under_a_memory_cap(tmp_path):
