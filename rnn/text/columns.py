@@ -59,7 +59,7 @@ def choose_columns(
             raise ValueError(f"there is no header with a column {names[0]!r}")
         return [column - 1 if isinstance(column, int) else role for role, column in enumerate(asked)], True
     keys = list(map(name_key, header))
-    in_use = sorted({i for row in rows for i, field in enumerate(row) if field.strip()})
+    in_use = sorted({i for row in rows for i, field in enumerate(row[: len(header) or None]) if field.strip()})
     first = header or max(rows, key=lambda row: sum(bool(field.strip()) for field in row))
     width = max(map(len, [header, *rows]))
 

@@ -127,9 +127,9 @@ def _line_blocks(
             text = unfinished + decoder.decode(block, final=is_last)
         except UnicodeError:
             raise ValueError(f"{name}: {not_text}") from None
-        # Python's csv module writes "\r\r\n" on Windows. Files that were joined have a byte-order mark on later lines.
-        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\n\ufeff", "\n")
-        lines = io.StringIO(text.removeprefix("\ufeff"), newline="").readlines()
+        # Python's csv module writes "\r\r\n" on Windows.
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n")
+        lines = io.StringIO(text, newline="").readlines()
         unfinished = lines.pop() if lines and not is_last and not text.endswith("\n") else ""
         if unfinished == "\r" and lines and lines[-1].endswith("\r"):  # the next block may make it "\r\r\n"
             unfinished = lines.pop() + unfinished

@@ -39,6 +39,10 @@ class Layout:
         """The columns that are asked for by name."""
         return [column for column in (self.source_column, self.target_column) if isinstance(column, str)]
 
+    def clean(self, line: str) -> str:
+        """Files that were joined have byte-order marks on later lines too."""
+        return line.removeprefix("\ufeff")
+
     def format_of(self, name: str, sample: list[str]) -> str:
         """The format of the file that has this name and these first lines."""
         return self.format or detect_format(name, sample, [*self.named, *self.remembered.names])
@@ -77,7 +81,7 @@ class Table:
     def __iter__(self) -> Iterator[Row | None]:
         plain_width = len(self.indices) if self.indices in ([0], [0, 1]) else None
         try:
-            for row in split_rows(self._lines, self.format, self._keys):
+            for row in self._rows(self._lines):
                 if row is None or (len(row) == plain_width and row[0].strip()):  # the usual row needs no more work
                     yield row
                 else:
@@ -85,13 +89,17 @@ class Table:
         except FormatError as error:
             raise self._lines.error(error) from None
 
+    def _rows(self, lines: Lines) -> Iterator[Row | None]:
+        return split_rows(map(self._layout.clean, lines), self.format, self._keys)
+
     def _pick(self, row: Row) -> Row:
         """The wanted fields, provided that the row does not contradict what the first lines showed."""
         in_use = [i for i, field in enumerate(row) if field.strip()]
         if not in_use:
             return []
         if self.header and in_use[-1] >= len(self.header):
-            raise self._lines.error(f"there are more columns than in the header: {describe(row)}")
+            advice = "Quote any field that holds the separator, or skip the header with --skip-lines"
+            raise self._lines.error(f"there are more columns than in the header: {describe(row)}. {advice}")
         # A source alone may be followed by anything, such as its target.
         counted = in_use if len(self.indices) == 2 else [i for i in in_use if i <= self.indices[0]]
         if not self.is_chosen and not set(counted) <= set(self.indices):
@@ -103,11 +111,11 @@ class Table:
         """The rows that are not blank. A bad one is left until its turn comes, unless nothing precedes it."""
         lines, rows = Lines(self._lines.name, iter([sample]), self._lines.number), {}
         try:
-            for row in split_rows(lines, self.format, self._keys):
+            for row in self._rows(lines):
                 if row and "".join(row).strip():
                     rows[lines.number] = row
         except FormatError as error:
-            if not rows:
+            if not rows and lines.waiting:  # at the sample's end, the record may just be cut short
                 raise lines.error(error) from None
         return rows
 

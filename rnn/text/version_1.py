@@ -33,6 +33,9 @@ class OldLayout(Layout):
     source_column: Column | None = 1
     target_column: Column | None = 2
 
+    def clean(self, line: str) -> str:
+        return line
+
     def format_of(self, name: str, sample: list[str]) -> str:
         if self.format:
             return self.format
