@@ -24,6 +24,12 @@ def extension(name: str) -> str:
     return re.sub(r"\.(gz|bz2|xz)$", "", name.lower()).rpartition(".")[2]
 
 
+def is_tab_separated(sample: Sequence[str]) -> bool:
+    """Whether at least half of the lines that are not blank have a tab."""
+    has_tab = ["\t" in line for line in sample if line.strip()]
+    return 2 * sum(has_tab) >= len(has_tab)
+
+
 def detect_format(name: str, sample: Sequence[str], known_names: Sequence[str]) -> str:
     """One of FORMATS. `known_names` are column names to look for besides the common ones."""
     lines, kind = [line for line in sample if line.strip()], extension(name)
@@ -31,15 +37,14 @@ def detect_format(name: str, sample: Sequence[str], known_names: Sequence[str]) 
         return "jsonl"
     if kind in ("dict", "dic", "lex"):
         return "lexicon"
-    if kind == "csv" and _regular_share(lines, "quoted-tsv") > 0.5:
-        return "quoted-tsv"
-    if kind == "csv" or 2 * sum("\t" in line for line in lines) < len(lines):
+    if kind == "csv":
+        has_tabs = _regular_share(lines, "quoted-tsv") > 0.5
+        return "quoted-tsv" if has_tabs else _comma_or_semicolon(name, lines, known_names) or "csv"
+    if not is_tab_separated(lines):
         if format := _comma_or_semicolon(name, lines, known_names):
             return format
         if _is_lexicon(sample_rows(lines, "lexicon")):
             return "lexicon"
-    if kind == "csv":
-        return "csv"
     return "quoted-tsv" if _was_exported_with_quotes("".join(lines)) else "tsv"
 
 

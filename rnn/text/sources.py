@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from rnn.text.detection import UnclearFormatError, extension
+from rnn.text.detection import UnclearFormatError, extension, is_tab_separated
 from rnn.text.lines import Lines, open_lines
 from rnn.text.pairs import checked_text
 from rnn.text.table import Layout, Table
 
 MOST_LINES = 8192
+# What each format takes out of a line.
 _MARKS = {"csv": ",", "semicolons": ";", "lexicon": " ", "quoted-tsv": '"'}
 _BREAKS = re.compile("[\t-\r\x1c-\x1e\x85\u2028\u2029]")  # these would add columns or lines to the output
 
@@ -23,7 +24,8 @@ class SourceLayout(Layout):
     """Whether the model's sources had a character."""
 
     def format_of(self, name: str, sample: list[str]) -> str:
-        if self.format or self.source_column or extension(name) == "csv" or any("\t" in line for line in sample):
+        has_columns = self.source_column not in (None, 1) or extension(name) == "csv" or is_tab_separated(sample)
+        if self.format or has_columns:
             return super().format_of(name, sample)
         try:
             format = super().format_of(name, sample)
@@ -69,11 +71,8 @@ def _check_source_column(table: Table, layout: SourceLayout, lines: Lines) -> No
     if table.is_chosen:
         return
     widths = {number: len(row) for number, row in table.first_rows.items()}
-    if (
-        table.format in ("csv", "semicolons")
-        and len(set(widths.values())) > 1
-        and layout.has_seen(_MARKS[table.format])
-    ):
+    is_ragged_csv = table.format in ("csv", "semicolons") and len(set(widths.values())) > 1
+    if is_ragged_csv and layout.has_seen(_MARKS[table.format]):
         cause = f"{_MARKS[table.format]!r} may be a separator or part of the source, since the rows differ in length"
         advice = "Pass --format tsv to take whole lines, or --source-column 1"
         raise lines.error(f"{cause}. {advice}", max(widths, key=widths.__getitem__))

@@ -40,7 +40,7 @@ class Layout:
         return [column for column in (self.source_column, self.target_column) if isinstance(column, str)]
 
     def clean(self, line: str) -> str:
-        """Files that were joined have byte-order marks on later lines too."""
+        """The line without a byte-order mark, which files that were joined have on later lines too."""
         return line.removeprefix("\ufeff")
 
     def format_of(self, name: str, sample: list[str]) -> str:
@@ -61,8 +61,8 @@ class Table:
         self.first_rows = self._split_sample(sample)
         """The sample's rows of data, by line number."""
         self.header = self._keys or self._take_header()
-        if has_target and layout.skip_lines is None:
-            self._refuse_titles()
+        if layout.skip_lines is None and not self.header:
+            self._refuse_titles(has_target)
         asked = [layout.source_column, layout.target_column][: 1 + has_target]
         try:
             self.indices, self.is_chosen = choose_columns(
@@ -141,24 +141,21 @@ class Table:
         known = self._layout.remembered.names
         # pandas leaves the name of its column of row numbers empty.
         has_index = len(first) > 2 and not first[0] and any(row[0].isdecimal() for _, row in below)
-        is_lone_name = self.format == "csv" and len(first) == 1 and count_names(first, known)
-        if has_index or is_lone_name or is_header(first, known):
-            return number
-        for number, row in below:
+        is_lone_name = self.format == "csv" and all(len(row) == 1 for _, row in top) and count_names(first, known)
+        has_header = has_index or is_lone_name or is_header(first, known)
+        for lower, row in below[:1] if has_header else below:  # under a title, or under a row of group names
             if is_header(row, known):
-                raise self._title_error(number, ", or --skip-lines 0 if it is data")
-        return None
+                raise self._title_error(lower, ", or --skip-lines 0 if it is data")
+        return number if has_header else None
 
-    def _refuse_titles(self) -> None:
+    def _refuse_titles(self, has_target: bool) -> None:
         """A title is a row of one field above the pairs."""
-        title = None
-        for number, row in islice(self.first_rows.items(), TOP_ROWS):
-            if sum(bool(field.strip()) for field in row) < 2:
-                title = number
-            elif title and not self.header:
-                raise self._title_error(title)
-            else:
-                return
+        is_pair = [sum(bool(field.strip()) for field in row) >= 2 for row in self.first_rows.values()]
+        titles = is_pair.index(True) if any(is_pair[:TOP_ROWS]) else 0
+        # Where targets are optional, a lone field is a source unless it stands out.
+        stands_out = len(is_pair) > TOP_ROWS and all(is_pair[titles:])
+        if titles and (has_target or stands_out):
+            raise self._title_error(list(self.first_rows)[titles - 1])
 
     def _title_error(self, number: int, alternative: str = "") -> ValueError:
         shown = " | ".join(filter(None, self.first_rows[number]))[:80]

@@ -101,13 +101,16 @@ def test_a_saved_form_gives_the_result_of_the_clean_file(folder, write, run, nam
         ("a.tsv", CLEAN * 400 + '"a\nb"\tB A\n', "--format quoted-tsv"),
         ("a.tsv", table("{2}\t{0}\t{1}\n", "\tmot\tsons\n"), "1 '', 2 'mot', 3 'sons'. Choose with --source-column"),
         ("a.tsv", table("{}\t{}\n", "My words\nword\tipa\n"), "title or a header. Pass --skip-lines 2"),
+        ("a.tsv", "My words\n\n" + CLEAN * 3, "title or a header. Pass --skip-lines 1"),
+        ("a.csv", table("{},{}\n", "Words\nword,ipa\n"), "title or a header. Pass --skip-lines 2"),
+        ("a.csv", table("{},{}\n", "Source,Target\nword,ipa\n"), "title or a header. Pass --skip-lines 2"),
         ("a.json", json.dumps(PAIRS, indent=1), "line 1: this is not JSON Lines"),
         ("a.jsonl", "[" * 90_000, "line 1: this is not JSON Lines"),
         ("a.jsonl", '{"a": "\\ud800", "b": "c"}', "not text"),
         ("a.jsonl", JSON_LINES * 400 + '{"other": "a"}', "line 1201: this record has none of the keys"),
         ("a.csv", '"a\n",' * 30_000, "a quoted record is longer"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_every_command_names_the_cause(folder, write, run, tmp_path, name, data, message):
     path, model = write(name, data), folder / "model"
@@ -199,6 +202,11 @@ def test_other_text_with_spaces_is_not_taken_for_a_lexicon(write, text):
 )
 def test_a_plain_list_of_sources_is_taken_whole(write, text, seen):
     assert sources(write("a.txt", text), seen) == text.splitlines()
+
+
+@pytest.mark.parametrize(("name", "last"), [("a.csv", ""), ("a.txt", "\tcow")])
+def test_a_list_of_pronunciations_is_not_taken_for_a_lexicon(write, name, last):
+    assert sources(write(name, f"K AE T\nD AO G\nK AW{last}\n"), " ") == ["K AE T", "D AO G", "K AW"]
 
 
 def test_predict_asks_about_a_csv_file_whose_commas_may_be_text(write):
