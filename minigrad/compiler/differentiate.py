@@ -6,7 +6,7 @@
 Both come from running the ordinary tape over the step while it is traced.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.compiler.graph import Input, Node, ancestors, make, rebuild
@@ -38,7 +38,8 @@ def reach(loop: Loop, seeded: tuple[int, ...]) -> tuple[frozenset[Node], frozens
     return frozenset(node for node in nodes if node.inputs and node.op.reads_values), earlier
 
 
-def closure(loop: Loop, seeded: Iterable[int]) -> tuple[int, ...]:
+@cached_by_loop
+def closure(loop: Loop, seeded: tuple[int, ...]) -> tuple[int, ...]:
     """The `seeded` results, and the carries that their gradients reach in any number of steps."""
     found = {j for j in seeded if loop.graph.results[j].dtype.kind == "f"}
     while more := reach[loop, tuple(sorted(found))][1] - found:
@@ -94,7 +95,7 @@ def gradient(
     live: for steps at which some of the carried gradients are known to be zero, the results that do have one.
     packs_states: whether a state that the outputs hold comes as an array of its own, as it must to be differentiated.
     """
-    graph, seeded = loop.graph, closure(loop, seeded)
+    graph, seeded = loop.graph, closure[loop, seeded]
     results, gradients = step_gradient(loop, needs, seeded if live is None else live)
     inputs: dict[Source, tuple[Node, Kind]] = {}
 

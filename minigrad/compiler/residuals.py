@@ -24,7 +24,7 @@ def with_residuals(loop: Loop, needs: tuple[bool, ...], seeded: tuple[int, ...] 
     """The loop with the further results that give the gradients of the inputs in `needs`, from those of the `seeded`
     results, by default all. With `keeps_outputs`, a value that the outputs hold is not saved a second time."""
     seeded = tuple(range(len(loop.result_kinds))) if seeded is None else seeded
-    results, gradients = step_gradient(loop, needs, closure(loop, seeded))
+    results, gradients = step_gradient(loop, needs, closure[loop, seeded])
     inputs = loop.graph.inputs
     outputs = {node: j for j, node in enumerate(results) if keeps_outputs and loop.result_kinds[j] is Kind.SEQUENCE}
     if not loop.is_backward:

@@ -89,9 +89,13 @@ class Scan(MultipleResults):
         sources = [source for source in widest.sources if not (self.checkpoints and source.role == "result")]
         given = {source: self._source(*source, g, y, inputs) for source in sources}
         found = self._backward(loop, needs, seeded, {source: x.storage for source, x in given.items()}, widest)
-        results = [found[i] if i in found else _zeros(inputs[i]) for i in widest.targets]
+        # What no step has reached has no gradient, rather than zeros. Nor has a first carry that is never read.
+        unread = {
+            i for i, j in loop.carries if self.schedule.shortest and j not in reach[loop, closure[loop, seeded]][1]
+        }
+        results = [found.get(i, inputs[i].storage) for i in widest.targets]
         gradients = dict(zip(widest.targets, Scan(widest.loop, self.schedule).record(results, list(given.values()))))
-        return [gradients.get(i) for i in range(len(inputs))]
+        return [gradients[i] if i in found and i not in unread else None for i in range(len(inputs))]
 
     def _recorded_lazily(self, g: dict[int, Tensor], y: list[Tensor], inputs: Tensors, needs: Any) -> Derivatives:
         """The gradients of a checkpointed loop. Only if they are differentiated are all residuals held at once."""
@@ -166,10 +170,6 @@ class Scan(MultipleResults):
             found[i] = add(found[i], result) if i in found and kind in (Kind.PER_ROW, Kind.SHARED) else result
 
 
-def _zeros(like: Tensor) -> Array:
-    return filled(like.shape, 0, like.dtype, like.device)
-
-
 def _stretches(loop: Loop, seeded: tuple[int, ...], schedule: Schedule) -> Iterator[tuple[range, Any]]:
     """Ranges of steps, from the last, each with the results that have a gradient there; or None, for all that ever do.
 
@@ -181,7 +181,7 @@ def _stretches(loop: Loop, seeded: tuple[int, ...], schedule: Schedule) -> Itera
         return
     lives, live = [], seeded
     for step in reversed(schedule.steps):
-        lives.append(None if reach[loop, live][0] == reach[loop, closure(loop, seeded)][0] else live)
+        lives.append(None if reach[loop, live][0] == reach[loop, closure[loop, seeded]][0] else live)
         live = _live_before(loop, live, some_rows_wait=step >= schedule.shortest)
     stop = len(lives)
     for own, run in groupby(lives):
@@ -201,7 +201,7 @@ def _is_steady(loop: Loop, seeded: tuple[int, ...]) -> bool:
     """Whether gradients reach the same ops at every step, as they do in most cells."""
     found = [seeded]
     for live in found:
-        if reach[loop, live][0] != reach[loop, closure(loop, seeded)][0]:
+        if reach[loop, live][0] != reach[loop, closure[loop, seeded]][0]:
             return False
         found += {_live_before(loop, live, waits) for waits in (False, True)}.difference(found)
     return True

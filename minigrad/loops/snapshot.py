@@ -163,7 +163,10 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _is_trusted(owner: type | ModuleType | FunctionType) -> bool:
-    home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    if isinstance(owner, FunctionType):  # a decorator's wrapper has another function's `__module__`
+        home = owner.__globals__.get("__name__")
+    else:
+        home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
     return (home or "").partition(".")[0] in TRUSTED
 
 
@@ -193,7 +196,7 @@ def _reader(kind: type) -> tuple[Callable[[Any], Contents] | None, bool]:
         if issubclass(kind, base):
             return read, False
     is_users = all(base in (object, Module) or not _is_trusted(base) for base in kind.__mro__)
-    if issubclass(kind, Iterator | random.Random | np.random.BitGenerator):
+    if issubclass(kind, Iterator | random.Random | np.random.RandomState | np.random.BitGenerator):
         return _with_position, is_users
     return (lambda x: vars(x).copy()) if kind.__dictoffset__ and _is_plain(kind) else _referents, is_users
 

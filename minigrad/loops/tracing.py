@@ -86,7 +86,7 @@ class StepTracer(Tracer):
         gradients = [self.node_of(g) for g in rule(list(map(self.tensor, seeds))) if g is not None]
 
         def is_zero(node: Node) -> bool:
-            return node in self.known and not self.known[node].numpy().any()
+            return node in self.known and node.dtype.kind == "f" and not self.known[node].numpy().any()
 
         for node in ancestors(gradients, {*self.known, *seeds}):
             if node not in self.known and node not in seeds:

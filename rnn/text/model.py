@@ -12,7 +12,7 @@ import numpy as np
 import minigrad as mg
 from rnn.data.batching import batch_edges, pad
 from rnn.data.vocabulary import Vocabulary
-from rnn.recurrence.layers import GRU, LSTM, RNN
+from rnn.recurrence.layers import GRU, LSTM, RNN, Recurrent
 from rnn.seq2seq import attention
 from rnn.seq2seq.beam import beam_search
 from rnn.seq2seq.decoder import Decoder
@@ -71,15 +71,21 @@ class Architecture:
         return (source_size + target_size) * self.embedding_size + inputs * self.hidden_size + output
 
     def build(self, source_size: int, target_size: int) -> Seq2Seq:
-        layer, width, hidden, dropout = LAYERS[self.cell], self.embedding_size, self.hidden_size, self.dropout
+        width, hidden, dropout = self.embedding_size, self.hidden_size, self.dropout
+
+        def layer(input_size: int, hidden_size: int, bidirectional: bool = False) -> Recurrent:
+            stack = LAYERS[self.cell](input_size, hidden_size, self.layers, bidirectional=bidirectional)
+            stack.dropout.p = dropout  # even with one layer, where it does nothing: stored runs list every rate
+            return stack
+
         encoder = Encoder(
             mg.nn.Embedding(source_size, width),
-            layer(width, hidden // 2, self.layers, dropout=dropout, bidirectional=True),
+            layer(width, hidden // 2, bidirectional=True),
             dropout=dropout,
         )
         decoder = Decoder(
             mg.nn.Embedding(target_size, width),
-            layer(width + self.feature_size * self.input_feeding, hidden, self.layers, dropout=dropout),
+            layer(width + self.feature_size * self.input_feeding, hidden),
             ATTENTIONS[self.attention](hidden),
             input_feeding=self.input_feeding,
             feature_size=None if self.attention == "none" else self.feature_size,

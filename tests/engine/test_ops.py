@@ -1,13 +1,20 @@
-"""Every op against NumPy, and its gradient against finite differences, over shapes and layouts."""
+"""Every op against NumPy, over shapes and layouts. Its derivatives, in both modes and to second order, are checked
+against finite differences."""
 
 import operator
 
 import numpy as np
 import pytest
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import minigrad as mg
+from minigrad.compiler.rewrite import TableProduct
+from minigrad.core import autodiff
+from minigrad.core.cache import _interned
+from minigrad.core.op import Op
+from minigrad.ops import elementwise
 from tests.helpers import assert_close, given_on_each_device, is_simulating, normal, results_and_gradients
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=4) | st.sampled_from([(3, 37), (19, 17)])
@@ -36,7 +43,7 @@ def check(ours, reference, values, arrangements):
         result = arranged(*(mg.tensor(x, dtype) for x in values))
         assert_close(result, reference(*(np.asarray(x, dtype) for x in values)))
         assert all(y.dtype.kind != "f" or y.dtype == dtype for y in mg.tree.leaves(result))
-    mg.check_gradients(arranged, *map(np.asarray, values))
+    mg.check_gradients(arranged, *map(np.asarray, values), order=2)
 
 
 UNARY = {
@@ -183,6 +190,87 @@ def test_integers_and_booleans(device):
     assert_close(results, (v * 2 - 1, -v, abs(v), v.sum(0), v.max(1), v.min(), (v > 0).sum(), v.argmax(1), v.T))
     assert [y.dtype for y in (x / 2, x * 0.5, x.mean(), mg.tanh(x), (x > 0) * mg.ones(3))] == [mg.float32] * 5
     assert_close((((x > 0) | (x < 0)).T ^ True, (x * 0.9).astype("int64")), (v.T == 0, (v * 0.9).astype(int)))
+
+
+def _dropped(x):
+    mg.seed(0)
+    return mg.nn.Dropout(0.4)(x)
+
+
+def _ids(x):
+    return np.arange(len(x)) % x.shape[1]
+
+
+# Functions of two matrices of one shape. The squares give linear ops a second derivative to get wrong.
+ON_MATRICES = {
+    "reductions": lambda a, b: ((a * b).sum(0) ** 2, a.max(1) * b.min(1), mg.logsumexp(a * b, 0)),
+    "softmax": lambda a, b: (mg.softmax(a * b), mg.log_softmax(a + b, 0)),
+    "layer norm": lambda a, b: mg.nn.LayerNorm(a.shape[1], eps=0.1, elementwise_affine=False)(a) * b,
+    "cross-entropy": lambda a, b: mg.nn.cross_entropy(a, _ids(a), 0, 0.2, reduction="none") * b[:, 0],
+    "dropout": lambda a, b: _dropped(a * b) ** 2,
+    "products": lambda a, b: (mg.nn.linear(a, b, b[:, 0]) ** 2, TableProduct(False)(a, b.T, a[:, 0]) ** 2),
+    "picks": lambda a, b: (a[_ids(a) * 0] * b[:, _ids(a.T) * 0]) ** 2,
+    "shapes": lambda a, b: mg.concat([a.T[::-1], b.reshape(a.shape[::-1]), mg.broadcast_to(a[0], a.shape).T]) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", ON_MATRICES)
+@given(arrays.array_shapes(min_dims=2, max_dims=2, max_side=5), layouts)
+def test_derivatives_on_matrices(name, shape, layout):
+    mg.check_gradients(lambda a, b: ON_MATRICES[name](layout(a), b), normal(*shape), normal(*shape, seed=1), order=2)
+
+
+def test_every_op_with_a_rule_has_had_it_checked(monkeypatch):
+    def kind(op):
+        return op if isinstance(op, elementwise.Elementwise) else type(op)
+
+    def subclasses(base):
+        return {own for child in base.__subclasses__() for own in (child, *subclasses(child))}
+
+    checked, operands = set(), autodiff.operands
+    monkeypatch.setattr(autodiff, "operands", lambda node: checked.add(kind(node.op)) or operands(node))
+    a, b = abs(normal(3, 4)) + 0.1, normal(3, 4, seed=1)
+    for name in UNARY:
+        mg.check_gradients(lambda x, name=name: getattr(mg, name)(x) ** 2, a, order=2)
+    for function in *ON_MATRICES.values(), *(ours for ours, _ in BINARY.values()):
+        mg.check_gradients(function, a, b, order=2)
+    mg.check_gradients(lambda x: x.astype("float32").astype("float64") ** 2, a, order=2, step=1e-2, rtol=1e-3)
+    mg.check_gradients(mg.grad(lambda x: (x**3).sum()), a)
+
+    living = [ref() for ref in list(_interned.values())]
+    with_rules = {op for op in living if isinstance(op, elementwise.Elementwise) and any(op.rules)}
+    with_rules |= {own for own in subclasses(Op) if own.gradient is not Op.gradient}
+    abstract = {own for own in with_rules if isinstance(own, type) and subclasses(own) & checked}
+    assert len(with_rules) > 40 and with_rules - abstract - checked == set()
+
+
+def test_an_op_keeps_rows_apart_only_if_it_says_so(monkeypatch):
+    monkeypatch.delattr(elementwise.Elementwise, "over_rows")
+    with pytest.warns(mg.SlowLoopWarning, match="mixes rows"):
+        mg.scan(lambda x, h: (h, mg.cos(mg.sin(x))), normal(2, 3, 11), normal(2, 11))
+
+
+def test_large_integers_do_not_wrap():
+    stamps = np.arange(6) + 1_700_000_000_000_000_000
+    assert mg.mean(stamps).item() == pytest.approx(1.7e18)
+    assert mg.var(np.arange(6) + 10**12).item() == pytest.approx(np.arange(6).var())
+    assert mg.tensor(np.array([2**63 - 1], np.uint64)).item() == 2**63 - 1
+    for data, dtype in (
+        ([2**63], None),
+        (np.array([2**64 - 1], np.uint64), None),
+        ([1e30], "int64"),
+        ([np.nan], "int64"),
+    ):
+        with pytest.raises(OverflowError, match="does not fit int64"):
+            mg.tensor(data, dtype)
+
+
+def test_nan_limits_and_empty_axes():
+    x = mg.tensor([0.0, 1.0, 2.0, np.nan], requires_grad=True)
+    assert np.isnan(mg.clip(x, np.nan, 1).numpy()).all() and np.isnan(mg.clip(x, 0, np.nan).numpy()).all()
+    mg.clip(x, 0, 1)[:3].sum().backward()
+    assert x.grad.numpy().tolist() == [1, 1, 0, 0]
+    assert mg.logsumexp(mg.zeros((2, 0)), 1).numpy().tolist() == [-np.inf] * 2
 
 
 def test_casts_pass_gradients(device):

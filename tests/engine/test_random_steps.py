@@ -1,15 +1,16 @@
-"""The promise of `scan`, on random cells: a step program gives the plain loop's outputs and gradients."""
+"""The promise of `scan`, on random cells: a step program gives the plain loop's outputs and derivatives."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad import nn
-from tests.helpers import assert_fast_equals_plain, given_on_each_device, normal
+from tests.helpers import assert_fast_equals_plain, given_on_each_device, is_simulating, normal
 
 
 @dataclass
@@ -28,6 +29,22 @@ class Captures:
 @mg.custom_gradient
 def doubled_back(x, scale):
     return mg.tanh(x) * scale, lambda g: (2 * g * mg.cos(x), g * x)
+
+
+@mg.custom_gradient
+def pulled_to_zero(x):
+    """Its rule gives a gradient even where none arrives."""
+    return x, lambda g: mg.clip(g, -0.7, 0.7) + 0.1 * x
+
+
+@mg.custom_gradient
+def polar(x):
+    return (mg.sin(x), mg.cos(x)), lambda g: g[0] * mg.cos(x) - g[1] * mg.sin(x)
+
+
+@mg.custom_gradient
+def sign_straight_through(w):
+    return mg.where(w > 0, 1, -w.constant(1)), lambda g: mg.where(abs(w) < 0.6, g, 0)
 
 
 def attention(new, m, n, k):
@@ -79,15 +96,28 @@ PIECES = {
     "noise": lambda new, m, n, k: (m, lambda a, b: a + mg.randn(a.shape, a.dtype)),
     "detach": lambda new, m, n, k: (m, lambda a, b: a + mg.tanh(a).detach()),
     "custom": lambda new, m, n, k: capturing(m, lambda a, b, s: doubled_back(a, s), new(m)),
+    "affine rule": lambda new, m, n, k: (m, lambda a, b: pulled_to_zero(a.T).T if k == 2 else pulled_to_zero(a)),
+    "two results": lambda new, m, n, k: (m, lambda a, b: polar(a)[0] * polar(a)[k % 2]),
+    "rule on a weight": lambda new, m, n, k: capturing(m, lambda a, b, w: a * sign_straight_through(w), new(m)),
+    "features": lambda new, m, n, k: (k, lambda a, b: a[:, [(3 * i + 1) % m - m * (i % 2) for i in range(k)]]),
+    "layer norm": lambda new, m, n, k: (m, lambda a, b: nn.LayerNorm(m, 0.1, elementwise_affine=False)(a)),
+    "inner gradient": lambda new, m, n, k: capturing(
+        m, lambda a, b, w: mg.grad(lambda u: mg.softplus(u[:, : m // 2 + 1] @ w).sum())(a), new(m // 2 + 1, k)
+    ),
+    "inner loop": lambda new, m, n, k: (
+        m,
+        lambda a, b: mg.scan(lambda _, u: (None, mg.sin(u) * a), None, a, steps=2)[1],
+    ),
     "attention": attention,
     "additive attention": additive_attention,
 }
+NOT_TRUE_DERIVATIVES = {"detach", "custom", "rule on a weight"}
 sizes = st.sampled_from([1, 2, 3, 4, 5, 17])
 
 
-def check_random_cell(data):
-    draw = data.draw
-    batch, time, dtype = draw(st.integers(2, 5)), draw(st.integers(1, 6)), draw(st.sampled_from(["float64", "float32"]))
+def random_loop(draw, dtype):
+    """A function of `eager` that runs a random cell, the tensors that it reads, and the names of its pieces."""
+    batch, time = draw(st.integers(1, 5)), draw(st.integers(1, 6))
     new = Captures(batch, dtype, [])
     widths = draw(st.lists(sizes, min_size=2, max_size=4))
     count = draw(st.integers(1, len(widths) - 1))
@@ -96,8 +126,8 @@ def check_random_cell(data):
     def any_value():
         return len(widths) - 1 - draw(st.integers(0, len(widths) - 1))
 
-    lines = []
-    for name in draw(st.lists(st.sampled_from(list(PIECES)), min_size=1, max_size=8)):
+    lines, names = [], draw(st.lists(st.sampled_from(list(PIECES)), min_size=1, max_size=8))
+    for name in names:
         a, b = any_value(), any_value()
         width, function = PIECES[name](new, widths[a], widths[b], draw(sizes))
         lines.append((function, a, b))
@@ -117,11 +147,42 @@ def check_random_cell(data):
 
     lengths = draw(st.none() | st.lists(st.integers(0, time), min_size=batch, max_size=batch))
     options = {"lengths": lengths, "reverse": draw(st.booleans()), "checkpoint": draw(st.booleans())}
-    with mg.no_grad():
-        largest = max(np.abs(y.numpy()).max() for y in mg.tree.leaves(mg.scan(step, xs, state, eager=True)))
-    if largest < 100:  # a cell that blows up magnifies rounding beyond any fixed tolerance
-        tolerance = 2e-3 if dtype == "float32" else 1e-8
-        assert_fast_equals_plain(lambda eager: mg.scan(step, xs, state, eager=eager, **options), new.tensors, tolerance)
+    used = [i for i in range(len(state)) if draw(st.booleans()) or not (outputs or i)]
+
+    def run(eager):
+        mg.seed(1)
+        with warnings.catch_warnings():
+            if batch == 1 and "stack" in names:  # which of two axes of size 1 is the batch cannot be told
+                warnings.simplefilter("ignore", mg.SlowLoopWarning)
+            ys, final = mg.scan(step, xs, state, eager=eager, **options)
+        return (*ys, *(final[i] for i in used))
+
+    with mg.no_grad():  # a cell that blows up magnifies rounding beyond any tolerance, so it does not count
+        assume(all(np.abs(y.numpy()).max() < 100 for y in run(True)))
+    return run, new.tensors, names
+
+
+def check_random_cell(data):
+    dtype = data.draw(st.sampled_from(["float64", "float32"]))
+    run, tensors, _ = random_loop(data.draw, dtype)
+    assert_fast_equals_plain(run, tensors, 2e-3 if dtype == "float32" else 1e-8)
+
+
+def check_higher_derivatives(data):
+    run, tensors, names = random_loop(data.draw, "float64")
+    model = nn.Module()
+    model.tensors = [x for x in tensors if x.requires_grad]
+    assume(model.tensors and "affine rule" not in names)  # a rule that is not linear has no transpose
+    direction = {name: normal(*x.shape, seed=2) for name, x in model.named_parameters()}
+
+    def derivatives(eager):
+        gradient = mg.grad(lambda _: sum(mg.sin(y).sum() for y in run(eager)))
+        tangent = mg.jvp(lambda _: run(eager), (model,), (direction,))[1]
+        return tangent, gradient(model), mg.jvp(gradient, (model,), (direction,))[1]
+
+    assert_fast_equals_plain(derivatives, tensors, 1e-7)  # which takes one more gradient of each
+    if NOT_TRUE_DERIVATIVES.isdisjoint(names) and not is_simulating():
+        mg.check_gradients(lambda *_: run(False), *model.tensors[:3], order=2, rtol=1e-4, atol=1e-5)
 
 
 @pytest.fixture
@@ -140,6 +201,18 @@ def test_random_cells(data):
 @given(st.data())
 def test_random_cells_across_blocks_and_threads(small_blocks_on_three_threads, data):
     check_random_cell(data)
+
+
+@given_on_each_device(st.data(), examples=60, simulated=1)
+def test_higher_derivatives_of_random_cells(small_blocks_on_three_threads, data):
+    check_higher_derivatives(data)
+
+
+@pytest.mark.slow
+@settings(max_examples=1000)
+@given(st.data())
+def test_higher_derivatives_of_many_random_cells(data):
+    check_higher_derivatives(data)
 
 
 @pytest.mark.slow

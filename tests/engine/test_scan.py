@@ -1,10 +1,9 @@
-"""What `scan` does with steps that cannot be traced, and with traces that go stale."""
+"""`scan` gives the plain loop's results in the corners too, or runs as the plain loop."""
 
 import gc
 import itertools
-import random
+import sys
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from tests.helpers import assert_close, assert_fast_equals_plain, normal
 
 X, H = mg.tensor(normal(3, 4, 3), requires_grad=True), mg.tensor(normal(3, 3), requires_grad=True)
 SCALE = 1.0
-CALLS = 0
 
 
 def loop(step, **options):
@@ -42,70 +40,6 @@ def test_an_untraceable_step_runs_plainly_with_one_warning(name):
     with pytest.warns(mg.SlowLoopWarning, match=f"test_scan.py:{step.__code__.co_firstlineno}") as warned:
         assert_fast_equals_plain(lambda eager: loop(step, eager=eager, lengths=[4, 2, 3]), [X, H])
     assert len(warned) == 1
-
-
-class Counter:
-    calls = 0
-
-    def __call__(self, x, h):
-        self.calls += 1
-        return h, h + x
-
-
-def counts_globally(x, h):
-    global CALLS
-    CALLS += 1
-    return h, h + x
-
-
-def with_side_effects():
-    history, table, rng, numbers, array, count = (
-        [],
-        {"n": 0},
-        np.random.default_rng(0),
-        itertools.count(),
-        np.zeros(1),
-        0,
-    )
-    weight = mg.nn.Parameter([1.0], "float64")
-
-    def counts_in_a_closure(x, h):
-        nonlocal count
-        count += 1
-        return h, h + x
-
-    return {
-        "calls": Counter(),
-        "CALLS": counts_globally,
-        "count": counts_in_a_closure,
-        "history": lambda x, h: (history.append(h), h + x),
-        "n": lambda x, h: (table.update(n=table["n"] + 1), h + x),
-        "array": lambda x, h: (array.__setitem__(0, array[0] + 1), h + x),
-        "weight": lambda x, h: (weight.assign(weight * 2), h + x),
-        "rng": lambda x, h: (h, h + x if rng.random() < 1e-9 else h),
-        "numbers": lambda x, h: (h, h + x if next(numbers) > 2 else h),
-        "np.random": lambda x, h: (h, h + x if np.random.rand() < 1e-9 else h),
-        "random": lambda x, h: (h, h + x if random.random() < 1e-9 else h),
-    }
-
-
-@pytest.mark.parametrize("name", with_side_effects())
-def test_a_side_effect_is_named_and_allowed_only_eagerly(name):
-    step = with_side_effects()[name]
-    with pytest.raises(mg.SideEffectError, match=f"changes '{name}.*eager=True"):
-        loop(step)
-    assert loop(step, eager=True)[1].shape == (3, 3)
-
-
-def test_hidden_side_effects_are_caught():
-    box = SimpleNamespace()
-    with pytest.raises(mg.SideEffectError, match="traced twice"):
-        loop(lambda x, h: (h, mg.cos(h) + x * random.SystemRandom().random()))
-    with pytest.raises(mg.SideEffectError, match="changes 'value'"):
-        loop(lambda x, h: (setattr(box, "value", h), h + x))
-    for use in box.value.numpy, lambda: box.value + 1, lambda: loop(lambda x, h: (h, h + box.value)):
-        with pytest.raises(mg.SideEffectError, match="kept one of its tensors"):
-            use()
 
 
 def test_changed_values_are_used(monkeypatch):
@@ -179,6 +113,130 @@ def test_an_unused_output_gives_no_gradient():
     (y, _), _ = loop(lambda x, h: ((h, mg.sqrt(x * weight)), h + x))
     y.sum().backward()
     assert weight.grad is None
+
+
+def norm(h):
+    return mg.sqrt((h * h).sum(1))
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoint": True}, {"lengths": [4, 4, 4], "reverse": True}])
+@pytest.mark.parametrize(
+    ("step", "used"),
+    [
+        (lambda x, h, n: (h, (h + x, n + norm(h))), "never"),
+        (lambda x, h, n: (h, (h + x, norm(h))), "at the end"),
+        (lambda x, h, n: (n, (h + x, norm(h + x))), "at the next step"),
+    ],
+)
+def test_a_carry_that_the_loss_does_not_use_gets_no_gradient(step, used, options):
+    """The norm's slope is infinite where h is 0: at first, and after the last step."""
+    x = mg.tensor(np.tile([1.0, 2, -2, -1], (3, 3, 1)).swapaxes(1, 2), requires_grad=True)
+    start = mg.zeros((3, 3), "float64", requires_grad=True)
+
+    def run(eager):
+        ys, (_, n) = mg.scan(lambda x, s: step(x, *s), x, (start, mg.zeros(3, "float64")), eager=eager, **options)
+        return (ys, n) if used == "at the end" else ys
+
+    _, gradients = assert_fast_equals_plain(run, [x, start])
+    assert all(np.isfinite(g).all() for g in gradients)
+
+
+def test_a_first_state_that_is_never_read_gets_no_gradient():
+    zero = mg.zeros((3, 3), "float64", requires_grad=True)
+    mg.scan(lambda x, last: (None, x.sum(1)), X, norm(zero))[1].sum().backward()
+    assert zero.grad is None
+
+
+@mg.custom_gradient
+def clip_gradient(x):
+    return x, lambda g: mg.clip(g, -1, 1)
+
+
+def test_a_rule_on_a_captured_tensor_runs_at_each_step():
+    w = mg.nn.Parameter(normal(3), "float64")
+    with pytest.warns(mg.SlowLoopWarning, match="custom gradient"):
+        mg.scan(lambda x, h: (h, h + x * clip_gradient(w)), abs(X.detach()) + 1, H)[1].sum().backward()
+    assert w.grad.numpy().tolist() == [4] * 3
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_rule_does_not_run_on_padding(eager):
+    pulled = mg.custom_gradient(lambda x: (x, lambda g: g + 0.1 * x))
+    w, x = mg.nn.Parameter(normal(2, 2), "float64"), normal(2, 12, 2)
+
+    def run(x, lengths):
+        return mg.scan(lambda x, h: (None, mg.tanh(pulled(x @ w) + h)), x, x[:, 0], lengths=lengths, eager=eager)[1]
+
+    run(x, [12, 2]).sum().backward()
+    together, w.grad = w.grad, None
+    (run(x[:1], None).sum() + run(x[1:, :2], None).sum()).backward()
+    assert_close(together, w.grad)
+
+
+def test_a_branch_on_requires_grad_is_the_plain_loops():
+    def step(x, h):
+        return h, 5 * (clip_gradient(h) if h.requires_grad else h) + x
+
+    with pytest.warns(mg.SlowLoopWarning, match="requires_grad"):
+        assert_fast_equals_plain(lambda eager: mg.scan(step, X, H.detach(), eager=eager), [X])
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda h: h[:, [2, 0, 1]],
+        lambda h: h[..., np.array([True, False, True])][:, mg.tensor([0, -1, 0])],
+        lambda h: (h[:, None] * h[..., None])[:, [0, 1, 2], [2, 2, 0]],
+    ],
+)
+def test_picking_features_is_a_step_program(pick):
+    assert_fast_equals_plain(lambda eager: loop(lambda x, h: (h, mg.tanh(pick(h) + x)), eager=eager), [X, H])
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_dicts_and_lists(eager):
+    def step(x, state):
+        a, (b, c) = state["a"], state["rest"]
+        return {"y": [a * b]}, {"rest": [c, b * x["u"]], "a": a + x["v"][0]}
+
+    ys, final = mg.scan(step, {"u": X, "v": [2 * X]}, {"a": H, "rest": [2 * H, -H]}, lengths=[4, 1, 2], eager=eager)
+    wanted = mg.scan(lambda x, s: (s[0] * s[1], (s[0] + 2 * x, s[2], s[1] * x)), X, (H, 2 * H, -H), lengths=[4, 1, 2])
+    assert_close((ys["y"][0], final["a"], *final["rest"]), wanted)
+    assert type(final["rest"]) is list
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_steps_and_resets(eager):
+    def run(**options):
+        return mg.scan(lambda x, n: (n, n + 1), None, mg.ones(1), eager=eager, **options)[0].numpy().tolist()
+
+    assert run(steps=4) == [[1, 2, 3, 4]] and run(steps=0) == [[]]
+    assert run(steps=4, resets=[[0, 0, 1, 0]]) == [[1, 2, 1, 2]]
+    assert run(steps=4, resets=[[0, 1, 0, 0]], initial=[7.0], reverse=True) == [[7, 3, 2, 1]]
+    with pytest.raises(ValueError, match="needs a state"):
+        run()
+    with pytest.raises(ValueError, match="steps is 5, but the sequences have 4"):
+        loop(lambda x, h: (h, h), steps=5)
+
+
+def test_planning_takes_work_in_proportion_to_the_step():
+    def calls(blocks):
+        layer, count = mg.nn.Linear(6, 3).astype("float64"), itertools.count()
+
+        def step(x, h):
+            for _ in range(blocks):
+                h = mg.tanh(layer(mg.concat([x, h], axis=1)))
+            return h, h
+
+        sys.setprofile(lambda *event: next(count))
+        try:
+            loop(step)[1].sum().backward()
+        finally:
+            sys.setprofile(None)
+        return next(count)
+
+    calls(2)
+    assert calls(200) < 4.4 * calls(50)
 
 
 def test_an_id_out_of_range_inside_a_step_is_named():

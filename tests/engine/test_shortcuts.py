@@ -14,11 +14,12 @@ from tests.helpers import assert_close, assert_fast_equals_plain, normal, result
 
 
 def rounded(x):
-    """To the nearest bfloat16, where the CPU would."""
+    """To the nearest bfloat16."""
     bits = x.astype(np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32) if HAS_BFLOAT16 else x
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
 
 
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 products")
 @pytest.mark.parametrize("shape", [(16, 2, 2), (17, 33, 70), (301, 1025, 131), (50, 512, 64), (49, 3, 200)])
 def test_bfloat16_rounds_the_operands_and_nothing_else(shape):
     a, b = normal(*shape[:2], dtype="float32"), normal(*shape[1:], seed=1, dtype="float32")
@@ -26,6 +27,12 @@ def test_bfloat16_rounds_the_operands_and_nothing_else(shape):
         with mg.precision("bfloat16"):
             assert_close(left @ right, rounded(a).astype(float) @ rounded(b))
         assert_close(left @ right, a @ b)
+
+
+def test_bfloat16_changes_nothing_on_a_cpu_without_it(monkeypatch):
+    monkeypatch.setattr("minigrad.backends.cpu.HAS_BFLOAT16", False)
+    a, b = mg.tensor(normal(53, 29, dtype="float32")), mg.nn.Parameter(normal(31, 29))
+    np.testing.assert_array_equal(mg.precision("bfloat16")(mg.matmul)(a, b.T), a @ b.T)
 
 
 def test_bfloat16_in_a_loop_is_close_and_leaves_no_trace(device):
@@ -81,6 +88,20 @@ def test_a_small_vocabulary_s_projection_leaves_the_loop():
     assert (products(5), products(500)) == (1, 2)
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_that_is_never_looked_up_has_no_effect(bad):
+    embedding, cell, ids = mg.nn.Embedding(5, 4), rnn.LSTMCell(4, 3), np.arange(24).reshape(4, 6) % 4
+    embedding.weight.assign(mg.where(np.arange(5)[:, None] == 4, bad, embedding.weight))
+    tracked = [embedding.weight, *cell.parameters()]
+    _, gradients = assert_fast_equals_plain(lambda eager: rnn.unroll(cell, embedding(ids), eager=eager), tracked)
+    assert all(np.isfinite(g.numpy()).all() for g in gradients)
+
+
+def test_embedded_tokens_have_second_derivatives():
+    model, ids = mg.nn.Sequential(mg.nn.Embedding(3, 4), rnn.GRU(4, 3)).astype("float64"), np.arange(12) % 3
+    mg.check_gradients(lambda model: model(ids.reshape(2, 6))[0], model, order=2)
+
+
 def test_embedded_tokens_stay_what_they_were():
     embedding, cell, ids = mg.nn.Embedding(2, 4), rnn.RNNCell(4, 3), np.arange(12).reshape(2, 6) % 2
     kept, late, stale = (embedding(ids) for _ in range(3))
@@ -112,6 +133,46 @@ def test_the_chunked_loss_is_the_plain_one(reduction, kept, monkeypatch):
     )
     with mg.no_grad():
         assert_close(mg.nn.linear_cross_entropy(x, layer, targets, **options), wanted[0])
+    mg.check_gradients(lambda x, layer: mg.nn.linear_cross_entropy(x, layer, targets, **options), x, layer, order=2)
+
+
+class Cooled(mg.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 5
+
+
+class Called(mg.nn.Linear):
+    def __call__(self, x):
+        return self.forward(x) * 5
+
+
+@pytest.mark.parametrize("classes", [999, 1000])
+def test_no_shortcut_skips_a_layers_own_code(classes):
+    patched, x, targets = mg.nn.Linear(4, classes), normal(2, 3, 4), np.arange(6).reshape(2, 3)
+    patched.forward = lambda x: mg.nn.Linear.forward(patched, x) * 5
+    for layer in Cooled(4, classes), Called(4, classes), patched, mg.nn.Sequential(patched):
+        assert_close(mg.nn.linear_cross_entropy(x, layer, targets), mg.nn.cross_entropy(layer(x), targets))
+    decoder = rnn.Decoder(mg.nn.Embedding(classes, 4), rnn.GRU(4, 4))
+    decoder.output = Cooled(4, classes)
+    assert_close(decoder.loss([[5, 6]]), mg.nn.cross_entropy(decoder([[1, 5, 6]]).logits, [[5, 6, 2]]))
+
+
+def test_no_shortcut_skips_a_cells_or_a_stacks_own_code():
+    class Residual(rnn.GRU):
+        def forward(self, x, *args, **options):
+            y, state = super().forward(x, *args, **options)
+            return x + y, state
+
+    cell, x = rnn.RNNCell(3, 3), normal(2, 4, 3)
+    cell.forward = lambda x, h: rnn.RNNCell.forward(cell, 2 * x, h)
+    assert_close(rnn.unroll(rnn.VariationalDropout(cell), x), rnn.unroll(cell, x))
+    for use in (
+        lambda: rnn.WithGates(cell),
+        lambda: rnn.Stream(Residual(3, 3)),
+        lambda: rnn.greedy(rnn.Decoder(mg.nn.Embedding(6, 3), Residual(3, 3)).decoding()),
+    ):
+        with pytest.raises(TypeError, match="has a forward of its own"):
+            use()
 
 
 @pytest.mark.parametrize(

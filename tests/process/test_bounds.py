@@ -75,3 +75,16 @@ def test_kernels_stay_between_guard_pages():
     chosen = "not (cuda or guard or other_targets or pytorch)"
     result = python("-m", "pytest", "-qx", "-p", "tests.guard_pages", "-k", chosen, __file__, *files, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_caches_are_bounded_in_bytes():
+    script = """
+import resource, minigrad as mg
+x = mg.ones(3)
+for sizes in range(1000, 1040), range(1040, 1090):
+    for n in sizes:
+        mg.stack([x] * n)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    first, second = map(int, python("-c", script).stdout.split())
+    assert second - first < 15_000  # kilobytes; keeping every program would take 30,000

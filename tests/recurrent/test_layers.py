@@ -5,6 +5,8 @@ import minigrad as mg
 import rnn
 from tests.helpers import assert_close, assert_fast_equals_plain, is_simulating, normal, python, results_and_gradients
 
+GAIN = 1.0
+
 
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize(
@@ -110,6 +112,76 @@ def test_a_stream_equals_the_layer_and_never_has_stale_weights(make):
         stream(x[:1, 0])
     stream.reset()
     assert_close(stream(x[:1, 0]), layer.eval()(x[:1, :1])[0][:, 0])
+
+
+def test_a_stream_sees_whatever_its_cell_reads(monkeypatch):
+    class Masked(rnn.RNNCell):
+        def forward(self, x, h):
+            return super().forward(x * self.mask * self.extra["gain"] * GAIN, h)
+
+    cell, x, state = Masked(3, 4), normal(2, 3), None
+    cell.mask, cell.extra = np.ones(3), {"gain": 1.0}
+    stream = rnn.Stream(cell)
+    for change in [
+        lambda: None,
+        lambda: setattr(cell, "weight_ih", cell.weight_ih * [1, 0, 1]),
+        lambda: setattr(cell, "nonlinearity", "relu"),
+        lambda: cell.mask.fill(2),
+        lambda: cell.extra.update(gain=-1.0),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 0.5),
+    ]:
+        change()
+        wanted, state = cell(x, state)
+        assert_close(stream(x), wanted)
+
+
+def test_a_stream_traces_only_when_something_has_changed(monkeypatch):
+    stream, x = rnn.Stream(rnn.Recurrent([rnn.LayerNormLSTMCell(3, 4), rnn.GRUCell(4, 2)])), normal(2, 3)
+    stream(x)
+    monkeypatch.setattr("minigrad.loops.stepper.traced", None)
+    rnn.LSTM(2, 2)(normal(1, 1, 2))[0].sum().backward()
+    assert stream(x).shape == (2, 2)
+
+
+def test_a_step_that_raises_leaves_the_stream_as_it_was(device):
+    class Reader(rnn.Cell):
+        hidden_size = 2
+
+        def __init__(self):
+            self.table = mg.nn.Embedding(3, 2)
+
+        def forward(self, ids, h):
+            return h, h + self.table(ids)
+
+    stream = rnn.Stream(Reader())
+    stream(np.array([1, 2]))
+    before = stream.state
+    with pytest.raises(IndexError, match="index 9"):
+        stream(np.array([0, 9]))
+    assert_close((stream.state, stream(np.array([0, 0]))), (before, before))
+
+
+def test_dropout_with_one_layer_is_pointed_out():
+    with pytest.warns(UserWarning, match="VariationalDropout") as warned:
+        rnn.LSTM(2, 8, dropout=0.5)
+    assert warned[0].filename == __file__
+
+
+def test_a_dict_or_a_list_as_a_cells_state():
+    class Averaging(rnn.Cell):
+        def initial_state(self, batch_size):
+            return {"sum": mg.zeros((batch_size, 3)), "more": [mg.zeros((batch_size, 1))]}
+
+        def forward(self, x, state):
+            total, count = state["sum"] + x, state["more"][0] + 1
+            return total / count, {"more": [count], "sum": total}
+
+    x, layer = normal(2, 4, 3), rnn.Recurrent(Averaging())
+    stream, (y, state) = rnn.Stream(layer), layer(x[:, :3])
+    assert_close(layer(x[:, 3:], rnn.detach(state))[0][:, 0], x.mean(1))
+    assert_close(np.stack([stream(x[:, t]) for t in range(3)], axis=1), y)
+    model = rnn.Seq2Seq(rnn.Encoder(mg.nn.Embedding(6, 3), rnn.GRU(3, 2)), rnn.Decoder(mg.nn.Embedding(6, 3), layer))
+    assert len(rnn.beam_search(model.decoding([[4, 5]], max_length=3), 2, nbest=2)[0]) == 2
 
 
 def test_streaming_a_cell_that_branches():
