@@ -20,14 +20,13 @@ def _is_branch(tree: Tree) -> bool:
 
 def leaves(tree: Tree) -> list[Any]:
     """Everything in `tree` that is not a structure, in order."""
-    if isinstance(tree, Tensor) or not _is_branch(tree):
+    if isinstance(tree, Tensor):
+        return [tree]
+    if not isinstance(tree, tuple) and not _is_branch(tree):
         return [] if tree is None else [tree]
     found = []
     for branch in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(branch, Tensor):
-            found.append(branch)
-        else:
-            found += leaves(branch)
+        found += [branch] if isinstance(branch, Tensor) else leaves(branch)
     return found
 
 
@@ -44,14 +43,16 @@ def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
 
 def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """`function` applied to each leaf of `tree`, with the matching leaves of `others`. Dicts match by key."""
-    if isinstance(tree, Tensor) or not _is_branch(tree):
+    if isinstance(tree, Tensor) or tree is ... or not (isinstance(tree, tuple) or _is_branch(tree)):
         return None if tree is None else function(tree, *others)
     if isinstance(tree, dict):
         return {key: map(function, branch, *[other[key] for other in others]) for key, branch in tree.items()}
+    branches = []
     if others:
-        branches = [map(function, *group) for group in zip(tree, *others, strict=True)]
+        for group in zip(tree, *others, strict=True):
+            branches.append(map(function, *group))
     else:
-        branches = [function(branch) if isinstance(branch, Tensor) else map(function, branch) for branch in tree]
-    if type(tree) is list:
-        return branches
-    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+        for branch in tree:
+            branches.append(function(branch) if isinstance(branch, Tensor) else map(function, branch))
+    kind = type(tree)
+    return branches if kind is list else tuple.__new__(kind if hasattr(kind, "_fields") else tuple, branches)

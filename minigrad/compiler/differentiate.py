@@ -10,46 +10,29 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.compiler.graph import Input, Node, ancestors, make, rebuild
-from minigrad.compiler.loop import EARLIER, Kind, Loop, cached_by_loop, loop_of
-from minigrad.compiler.trace import Custom, Result, interpret, placeholders, trace
+from minigrad.compiler.liveness import closure, reach
+from minigrad.compiler.loop import (
+    CARRY,
+    EARLIER,
+    PACKED,
+    PER_ROW,
+    SEQUENCE,
+    Kind,
+    Loop,
+    cached_by_loop,
+    loop_of,
+)
+from minigrad.compiler.trace import interpret, placeholders, trace
 from minigrad.core.autodiff import Tape
 from minigrad.core.op import Derivatives, Tensors
 from minigrad.core.tensor import Tensor
 from minigrad.derivatives.forward import push_forward
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.shapes import DETACH
-
-
-def _differentiable_inputs(node: Node) -> Sequence[Node]:
-    if type(node.op) is Custom:
-        return node.op.parts(node.inputs)[1]
-    if type(node.op) is Result:
-        return node.inputs[:1]
-    return () if node.op is DETACH else [x for x in node.inputs if x.dtype.kind == "f"]
-
-
-@cached_by_loop
-def reach(loop: Loop, seeded: tuple[int, ...]) -> tuple[frozenset[Node], frozenset[int]]:
-    """What the gradients of the `seeded` results reach in one step: the ops that could make something else of a zero
-    gradient, and the results of the step before."""
-    results = [loop.graph.results[j] for j in seeded if loop.graph.results[j].dtype.kind == "f"]
-    nodes = set(ancestors(results, inputs=_differentiable_inputs))
-    earlier = frozenset(j for i, j in loop.carries if loop.graph.inputs[i] in nodes)
-    return frozenset(node for node in nodes if node.inputs and node.op.reads_values), earlier
-
-
-@cached_by_loop
-def closure(loop: Loop, seeded: tuple[int, ...]) -> tuple[int, ...]:
-    """The `seeded` results, and the carries that their gradients reach in any number of steps."""
-    found = {j for j in seeded if loop.graph.results[j].dtype.kind == "f"}
-    while more := reach[loop, tuple(sorted(found))][1] - found:
-        found |= more
-    return tuple(sorted(found))
 
 
 def _tape(loop: Loop, inputs: Tensors, needs: Sequence[bool]) -> Tape:
     """One step on a tape. A carry may depend on any input, so it is always a variable."""
-    graph, tracked = loop.graph, [need or kind is Kind.CARRY for need, kind in zip(needs, loop.input_kinds)]
+    graph, tracked = loop.graph, [need or kind is CARRY for need, kind in zip(needs, loop.input_kinds)]
     return Tape(lambda *inputs: interpret(graph.results, dict(zip(graph.inputs, inputs))), inputs, tracked)
 
 
@@ -84,6 +67,8 @@ class Gradient(NamedTuple):
     """One for each of its inputs."""
     targets: list[int]
     """For each of its results, the input of the forward loop whose gradient that is."""
+    unread: set[int]
+    """Those that are carries which no step's gradient reaches. They have none, unless a row is empty."""
 
 
 @cached_by_loop
@@ -102,10 +87,10 @@ def gradient(
     def enter(role: str, number: int, like: Node, kind: Kind) -> Node:
         return inputs.setdefault(Source(role, number), (Node(Input(len(inputs), like.spec)), kind))[0]
 
-    carried = {i: enter("seed", j, results[j], Kind.CARRY) for i, j in loop.carries if j in seeded}
+    carried = {i: enter("seed", j, results[j], CARRY) for i, j in loop.carries if j in seeded}
     for i in carried:
         gradients[i] = gradients[i] or trace(lambda x: [zeros_like(x)], [graph.inputs[i]])[0]
-    targets = [i for i, g in enumerate(gradients) if g and (i in carried or loop.input_kinds[i] is not Kind.CARRY)]
+    targets = [i for i, g in enumerate(gradients) if g and (i in carried or loop.input_kinds[i] is not CARRY)]
     wanted = [gradients[i] for i in targets]
 
     known = {results[j]: ("result", j, loop.result_kinds[j]) for j in loop.kept}
@@ -114,7 +99,7 @@ def gradient(
     replaced = {}
     for node in (node for node in ancestors(wanted, known) if node in known):
         role, number, kind = known[node]
-        if role == "input" and kind is Kind.CARRY:
+        if role == "input" and kind is CARRY:
             if (found := _state(loop, results, number, enter, packs_states)) is None:
                 return None
             replaced[node] = found
@@ -122,7 +107,8 @@ def gradient(
             replaced[node] = enter(role, number, node, kind)
     kinds = [loop.input_kinds[i] for i in targets]
     backward = loop_of(list(inputs.values()), list(zip(rebuild(wanted, replaced), kinds)), not loop.is_backward)
-    return Gradient(backward, list(inputs), targets)
+    unread = {i for i, j in loop.carries if j not in reach[loop, seeded].carries}
+    return Gradient(backward, list(inputs), targets, unread)
 
 
 def _state(loop: Loop, results: list[Node], index: int, enter: Any, is_packed: bool) -> Node | None:
@@ -132,10 +118,10 @@ def _state(loop: Loop, results: list[Node], index: int, enter: Any, is_packed: b
         if results[j] is before:
             return enter("result", j, before, loop.result_kinds[j])
     for j in loop.kept:
-        if results[j] is after and loop.result_kinds[j] is Kind.SEQUENCE and not loop.is_backward:
+        if results[j] is after and loop.result_kinds[j] is SEQUENCE and not loop.is_backward:
             if is_packed:
-                return enter("state", (j, index), before, Kind.PACKED)
-            outputs, initial = enter("result", j, after, Kind.SEQUENCE), enter("input", index, before, Kind.PER_ROW)
+                return enter("state", (j, index), before, PACKED)
+            outputs, initial = enter("result", j, after, SEQUENCE), enter("input", index, before, PER_ROW)
             return make(EARLIER, outputs, initial)
     return None
 
@@ -155,7 +141,7 @@ def tangent(loop: Loop, moving: tuple[int, ...], wanted: tuple[int, ...]) -> Loo
 
     # The tangents' carries come first among the results, so they must among the inputs.
     inputs = [*zip(tangents, (loop.input_kinds[i] for i in moving)), *zip(graph.inputs, loop.input_kinds)]
-    kinds = [*(loop.result_kinds[j] for j in wanted), *[Kind.CARRY] * len(loop.carries)]
+    kinds = [*(loop.result_kinds[j] for j in wanted), *[CARRY] * len(loop.carries)]
     renumbered = placeholders([node for node, _ in inputs])
     results = rebuild(trace(both, graph.inputs + tangents), dict(zip((node for node, _ in inputs), renumbered)))
     return loop_of([*zip(renumbered, (kind for _, kind in inputs))], list(zip(results, kinds)), loop.is_backward)

@@ -26,6 +26,9 @@ class Kind(Enum):
     __hash__ = object.__hash__
 
 
+CARRY, SEQUENCE, PACKED, PER_ROW, SHARED = Kind  # an enum's attributes are slow to look up
+
+
 class Loop(metaclass=Interned):
     """The graph of one step, with ROWS for the batch size, and the kind of each of its inputs and results.
 
@@ -43,7 +46,7 @@ class Loop(metaclass=Interned):
     ) -> None:
         self.graph, self.input_kinds, self.result_kinds = graph, input_kinds, result_kinds
         self.is_backward, self.kept = is_backward, kept
-        carried = ([i for i, kind in enumerate(kinds) if kind is Kind.CARRY] for kinds in (input_kinds, result_kinds))
+        carried = ([i for i, kind in enumerate(kinds) if kind is CARRY] for kinds in (input_kinds, result_kinds))
         self.carries: list[tuple[int, int]] = list(zip(*carried, strict=True))
         """For each carry, the index of its input and of its result."""
 

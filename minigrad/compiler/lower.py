@@ -15,7 +15,7 @@ from minigrad.backends.layout import INT64, ROWS, Array, Layout
 from minigrad.backends.memory import CACHE_LINE
 from minigrad.compiler.graph import Node, ancestors, make, rebuild
 from minigrad.compiler.hoist import Stage, count_uses, hoist
-from minigrad.compiler.loop import EARLIER, Kind, Loop
+from minigrad.compiler.loop import CARRY, EARLIER, PACKED, PER_ROW, SEQUENCE, SHARED, Loop
 from minigrad.compiler.memory import BASES
 from minigrad.compiler.trace import Result
 from minigrad.core.op import Op, Summation, View
@@ -78,13 +78,13 @@ class Lowering:
                 given.add(node)
         totals = [x for x in ancestors(self.results) if not x.has_rows and any(own.has_rows for own in x.inputs)]
         self.totals, self.total_sizes = _side_by_side(totals)
-        self._by_row = [pair for pair in zip(self.results, loop.result_kinds) if pair[1] is not Kind.SHARED]
+        self._by_row = [pair for pair in zip(self.results, loop.result_kinds) if pair[1] is not SHARED]
         self._wanted = [*(node for node, _ in self._by_row), *totals]
         self.recipes = hoist(self._wanted, self._carries, given)
 
         self.build, self._enter, self._leave = Builder(device), Builder(), Builder()
         self.reads: list[tuple[Node, Slot]] = []
-        self.writes = [_packed_home(node) if kind is Kind.PACKED else home(node) for node, kind in self._by_row]
+        self.writes = [_packed_home(node) if kind is PACKED else home(node) for node, kind in self._by_row]
         """For each result that is not shared, the caller's array. Only a packed one's layout counts."""
         self.lasting: list[Slot] = []
         """The slots with a row for each sequence, which live through all steps."""
@@ -99,14 +99,14 @@ class Lowering:
         body = [Group(on, [line for _, line in run]) for on, run in groupby(zip(stepwise, lines), lambda pair: pair[0])]
         self.groups = [Group(False, self._enter.instructions), *body, Group(False, self._leave.instructions)]
         self.prologue = [node for node in ancestors(node for node, _ in self.reads) if node not in self._kinds]
-        shared = [node for node, kind in zip(self.results, loop.result_kinds) if kind is Kind.SHARED]
+        shared = [node for node, kind in zip(self.results, loop.result_kinds) if kind is SHARED]
         self.epilogue = ancestors(shared, self.totals)
 
     def _emit(self) -> range:
         """Emit all instructions, and return which of them belong to the recurrence."""
         build, recipes = self.build, self.recipes
         carries = {before: self._entering(before) for before, _ in self._carries}
-        sums = {node: self._rows_that_last(node) for node, kind in dict.fromkeys(self._by_row) if kind is Kind.PER_ROW}
+        sums = {node: self._rows_that_last(node) for node, kind in dict.fromkeys(self._by_row) if kind is PER_ROW}
         for rows in sums.values():
             self._enter.map("zero", [rows])
         for base, (dtype, size) in enumerate(self.total_sizes.items(), FIRST_TOTALS):
@@ -114,7 +114,7 @@ class Lowering:
         homes, summed_in_place = self._choose_homes(carries), self._summed_in_place(sums | self.totals)
         packed: dict[Node, list[Array]] = {}
         for (node, kind), out in zip(self._by_row, self.writes):
-            packed.setdefault(node, []).extend([out] if kind is Kind.PACKED else [])
+            packed.setdefault(node, []).extend([out] if kind is PACKED else [])
 
         values: dict[Node, Array] = {}
         inside = range(0)
@@ -149,10 +149,10 @@ class Lowering:
                 build.map("add", [rows], [rows, values[node]])
         final = iter(carries.values())
         for (node, kind), out in zip(self._by_row, self.writes):
-            if kind is Kind.SEQUENCE:
+            if kind is SEQUENCE:
                 _by_row("scatter", build, values[node], [out.buffer], self._tokens)
-            elif kind is not Kind.PACKED:
-                rows = next(final) if kind is Kind.CARRY else sums[node]
+            elif kind is not PACKED:
+                rows = next(final) if kind is CARRY else sums[node]
                 _by_row("scatter", self._leave, rows, [out.buffer], self._order)
         return inside
 
@@ -176,12 +176,12 @@ class Lowering:
         kind = self._kinds.get(node)
         if not node.has_rows:
             return Array(self._read(node), Layout.dense(node.shape, node.dtype))
-        if kind is Kind.PER_ROW:
+        if kind is PER_ROW:
             return self._entering(node)
-        if kind is Kind.PACKED:
+        if kind is PACKED:
             out = _packed_home(node)
             self._read(node, out.buffer)
-        elif kind is Kind.SEQUENCE:
+        elif kind is SEQUENCE:
             _by_row("gather", self.build, out, [self._read(node)], self._tokens)
         else:
             _by_row("gather_earlier", self.build, out, list(map(self._read, node.inputs)), self._earlier)
@@ -190,8 +190,8 @@ class Lowering:
     def _choose_homes(self, carries: dict[Node, Array]) -> dict[Node, Array]:
         """Where to compute each node: in its packed result, its carry, its part of a concatenation, or anew."""
         recipes = self.recipes
-        homes = {node: out for (node, kind), out in zip(self._by_row, self.writes) if kind is Kind.PACKED}
-        read_later = {node for node, kind in self._by_row if kind in (Kind.SEQUENCE, Kind.PER_ROW)}
+        homes = {node: out for (node, kind), out in zip(self._by_row, self.writes) if kind is PACKED}
+        read_later = {node for node, kind in self._by_row if kind in (SEQUENCE, PER_ROW)}
         for node, (stage, op, inputs) in reversed(recipes.items()):
             if stage is Stage.AFTER or (isinstance(op, View) and node in read_later):
                 read_later.update(inputs)

@@ -5,9 +5,10 @@ y = tanh(x @ w + h); h' = 2 * y   ->   the same, with `y` as a further result, p
 
 from collections.abc import Container, Sequence
 
-from minigrad.compiler.differentiate import closure, step_gradient
+from minigrad.compiler.differentiate import step_gradient
 from minigrad.compiler.graph import Input, Node, ancestors
-from minigrad.compiler.loop import Kind, Loop, cached_by_loop, loop_of
+from minigrad.compiler.liveness import closure
+from minigrad.compiler.loop import PACKED, SEQUENCE, Loop, cached_by_loop, loop_of
 from minigrad.compiler.trace import operands
 from minigrad.core.op import View
 from minigrad.ops.elementwise import ADD, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, Cast
@@ -23,16 +24,17 @@ TOO_DEAR = MOST_RECOMPUTED + 1
 def with_residuals(loop: Loop, needs: tuple[bool, ...], seeded: tuple[int, ...] | None, keeps_outputs: bool) -> Loop:
     """The loop with the further results that give the gradients of the inputs in `needs`, from those of the `seeded`
     results, by default all. With `keeps_outputs`, a value that the outputs hold is not saved a second time."""
-    seeded = tuple(range(len(loop.result_kinds))) if seeded is None else seeded
+    if seeded is None:
+        seeded = tuple(j for j, node in enumerate(loop.graph.results) if node.dtype.kind == "f")
     results, gradients = step_gradient(loop, needs, closure[loop, seeded])
     inputs = loop.graph.inputs
-    outputs = {node: j for j, node in enumerate(results) if keeps_outputs and loop.result_kinds[j] is Kind.SEQUENCE}
+    outputs = {node: j for j, node in enumerate(results) if keeps_outputs and loop.result_kinds[j] is SEQUENCE}
     if not loop.is_backward:
         outputs |= {inputs[i]: outputs[results[j]] for i, j in loop.carries if results[j] in outputs}
     forward = {node for node in (*inputs, *ancestors(results, inputs=operands)) if node.has_rows}
     carries = {inputs[i] for i, _ in loop.carries}
     needed = _worth_keeping(list(filter(None, gradients)), forward, carries, outputs)
-    saved = [(node, Kind.PACKED) for node in needed if node not in outputs]
+    saved = [(node, PACKED) for node in needed if node not in outputs]
     kept = {outputs[node] for node in needed if node in outputs} | set(range(len(results), len(results) + len(saved)))
     return loop_of(
         list(zip(inputs, loop.input_kinds)), [*zip(results, loop.result_kinds), *saved], loop.is_backward, sorted(kept)

@@ -11,7 +11,7 @@ from itertools import chain, islice, product
 
 from minigrad.backends.layout import ROWS, Spec, rows_axis
 from minigrad.compiler.graph import Graph, Input, Node, make
-from minigrad.compiler.loop import Kind, Loop, loop_of
+from minigrad.compiler.loop import CARRY, PER_ROW, SEQUENCE, SHARED, Kind, Loop, loop_of
 from minigrad.core.op import Op
 from minigrad.ops.shapes import Transpose
 
@@ -58,7 +58,7 @@ def vectorize(graph: Graph, kinds: Sequence[Kind | None], batch: int) -> tuple[G
             # Taking `w` rather than `w.T` lets the loop read it, and write its gradient, as it lies.
             return make(node.op, enter(node.inputs[0], node.inputs[0].spec))
         if (node, spec) not in inputs:
-            kind = kind or (Kind.SHARED if spec == node.spec else Kind.PER_ROW)
+            kind = kind or (SHARED if spec == node.spec else PER_ROW)
             inputs[node, spec] = Node(Input(len(inputs), spec)), kind
         return inputs[node, spec][0]
 
@@ -73,10 +73,10 @@ def vectorize(graph: Graph, kinds: Sequence[Kind | None], batch: int) -> tuple[G
             op, reading, _ = found
             inside[node] = make(op, *[inside.get(x) or enter(x, spec) for x, spec in zip(node.inputs, reading)])
 
-    results, first_carry = [], len(graph.results) - kinds.count(Kind.CARRY)
+    results, first_carry = [], len(graph.results) - kinds.count(CARRY)
     for i, node in enumerate(graph.results):
         result = inside.get(node) or enter(node, by_row(node))
         if result.spec != by_row(node):
             raise MixesRows(node)
-        results.append((result, Kind.SEQUENCE if i < first_carry else Kind.CARRY))
+        results.append((result, SEQUENCE if i < first_carry else CARRY))
     return Graph(graph.inputs, tuple(node for node, _ in inputs)), loop_of(list(inputs.values()), results)

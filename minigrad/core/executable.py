@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,8 @@ MOST_DENSELY_FILLED, MOST_PACKS = 4096, 16
 MOST_ELEMENTS = 1 << 38
 """Below `ROWS`, and far from where an address would overflow."""
 
-Emitter = Callable[..., Array]
-"""`emit(builder, *inputs)` asks for instructions, and returns their result."""
+Emitter = Any
+"""An op, or a function like its `emit(builder, *inputs)`, which asks for instructions and returns their result."""
 
 
 class Executable:
@@ -64,7 +65,7 @@ class EagerExecutable(Executable):
 
     def __init__(self, emit: Emitter, device: str, *layouts: Layout) -> None:
         build, inputs = Builder(device), [Array(Slot(is_constant=True), layout) for layout in layouts]
-        self.out = out = emit(build, *inputs)
+        self.out = out = getattr(emit, "emit", emit)(build, *inputs)
         for x in out, *inputs:
             if math.prod(filter(None, x.shape)) > MOST_ELEMENTS:
                 raise ValueError(f"shape {x.shape} is too large: a tensor may have {MOST_ELEMENTS:,} elements")
@@ -75,7 +76,7 @@ class EagerExecutable(Executable):
         fresh = [slot for slot in dict.fromkeys(used) if slot.base < 0]
         for base, slot in enumerate(fresh, self.base_count):
             slot.base = base
-        self.fresh_sizes = [slot.nbytes for slot in fresh]
+        self.result_bytes, self.scratch_bytes = out.buffer.nbytes, [x.nbytes for x in fresh if x is not out.buffer]
         self.program = backend(device).Program(build.instructions, self.base_count + len(fresh))
 
 
@@ -91,21 +92,25 @@ def evaluate(emit: Emitter, inputs: Sequence[Array]) -> Array:
     if executable.is_view:
         return Array(first.buffer, out.layout, first.offset + out.offset)
     bases, _alive = executable.bind(inputs)
-    fresh = list(map(new_buffer, executable.fresh_sizes))
-    for buffer in fresh:
-        bases.append(buffer.address)
+    if not executable.is_in_place:
+        first = Array(new_buffer(executable.result_bytes), out.layout)
+        bases.append(first.buffer.address)
+    if executable.scratch_bytes:
+        _scratch = list(map(new_buffer, executable.scratch_bytes))
+        bases += [buffer.address for buffer in _scratch]
     executable.program.run(bases)
-    return first if executable.is_in_place else Array(fresh[0], out.layout)
+    return first
 
 
 def empty(shape: Shape, dtype: np.dtype, device: str) -> Array:
     """An uninitialised dense array."""
-    layout, nbytes = _dense(shape, dtype)
+    layout, nbytes = dense_layout(shape, dtype)
     return Array(backend(device).Buffer(nbytes), layout)
 
 
 @lru_cache(maxsize=4096)
-def _dense(shape: Shape, dtype: np.dtype) -> tuple[Layout, int]:
+def dense_layout(shape: Shape, dtype: np.dtype) -> tuple[Layout, int]:
+    """A row-major layout, and its size in bytes."""
     return Layout.dense(shape, dtype), dtype.itemsize * math.prod(shape)
 
 

@@ -7,7 +7,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Generator
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 
@@ -85,7 +85,9 @@ class Setting:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` with this setting."""
         state = vars(mode)
-        before = {name: state[name] for name in self._values}
+        before = {}
+        for name in self._values:
+            before[name] = state[name]
         try:
             state |= self._values
             return function(*args, **kwargs)
@@ -154,8 +156,10 @@ def no_grad() -> Any:
     return NOT_RECORDING
 
 
+@cache
 def on_device(device: str) -> Any:
-    """A context in which this thread's new tensors go to `device`. A loop's step runs in one for the loop's device."""
+    """A context in which this thread's new tensors go to `device`. A loop's step runs in one for the loop's device.
+    Like the other contexts it has `run(function, *args)`, which makes one call inside it."""
     return Setting(device=device)
 
 

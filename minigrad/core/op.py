@@ -110,13 +110,16 @@ class MultipleResults:
 
     reads_values = True
 
-    def record(self, results: Sequence[Any], inputs: Tensors, kept: Container[int] = ()) -> list[Tensor]:
-        """Tensors for the storage in `results`. The tape saves the inputs, and the results whose index is `kept`."""
+    def record(
+        self, results: Sequence[Any], inputs: Tensors, kept: Container[int] = (), count: int | None = None
+    ) -> list[Tensor]:
+        """Tensors for the storage in `results`, or for the first `count`. The tape saves the inputs, and the results
+        whose index is `kept`."""
         parents = [x.node for x in inputs]
         if not (mode.recording and any(parents)):
-            return list(map(Tensor, results))
-        saved = [y if i in kept else Spec(y.shape, y.dtype) for i, y in enumerate(results)]
-        return results_of(TapeNode(None, self, parents, (saved, *[x.storage for x in inputs])), results)
+            return list(map(Tensor, results[:count]))
+        saved = [y if i in kept else y.layout for i, y in enumerate(results)]
+        return results_of(TapeNode(None, self, parents, (saved, *[x.storage for x in inputs])), results[:count])
 
     def vjp(self, g: dict[int, Tensor], y: list[Tensor], inputs: Tensors, needs: Sequence[Any]) -> Derivatives:
         raise NotImplementedError
@@ -143,7 +146,7 @@ def apply(op: Op, inputs: Tensors) -> Tensor:
     if mode.tracer is not None:
         return mode.tracer.apply(op, inputs)
     values = [x.storage for x in inputs]
-    return record(op, evaluate(op.emit, values), values, inputs)
+    return record(op, evaluate(op, values), values, inputs)
 
 
 def record(op: Op, result: Any, values: list[Any], inputs: Tensors) -> Tensor:

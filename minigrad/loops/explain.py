@@ -7,7 +7,7 @@ from minigrad.backends.layout import ROWS
 from minigrad.compiler.differentiate import gradient
 from minigrad.compiler.graph import Literal, Node
 from minigrad.compiler.hoist import Stage
-from minigrad.compiler.loop import Loop
+from minigrad.compiler.loop import CARRY, SEQUENCE, Loop
 from minigrad.compiler.lower import Lowering
 from minigrad.compiler.residuals import with_residuals
 from minigrad.core.mode import RECORDING
@@ -36,10 +36,12 @@ def explain(step: Step, xs: tree.Tree, state: tree.Tree) -> str:
     lines = ["forward", *forward.describe(lowering)]
     if any(needs):
         results, count = [forward[node] for node in lowering.results], len(trace.loop.result_kinds)
-        found = gradient[loop, needs, tuple(range(count)), None, False]
+        outputs = [j for j, kind in enumerate(trace.loop.result_kinds) if kind is SEQUENCE] or range(count)
+        found = gradient[loop, needs, tuple(j for j in outputs if loop.graph.results[j].dtype.kind == "f"), None, False]
         names = {"input": inputs, "result": results, "seed": [f"d_{name}" for name in results]}
-        backward = _Names(first=len(forward))
-        backward.update((node, names[role][i]) for node, (role, i) in zip(found.loop.graph.inputs, found.sources))
+        backward, first_of = _Names(first=len(forward)), {j: i for i, j in loop.carries}
+        for node, kind, (role, i) in zip(found.loop.graph.inputs, found.loop.input_kinds, found.sources):
+            backward[node] = f"d_{inputs[first_of[i]]}" if kind is CARRY else names[role][i]
         lines += [f"  saved for backward: {', '.join(results[count:]) or 'nothing'}", "backward"]
         lines += backward.describe(Lowering(found.loop, batch.device))
     return "\n".join(lines)

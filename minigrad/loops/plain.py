@@ -117,7 +117,7 @@ class _RowMasker:
 
     def apply(self, op: Op, inputs: Tensors) -> Tensor:
         values = [x.storage for x in inputs]
-        y = record(op, evaluate(op.emit, values), values, inputs)
+        y = record(op, evaluate(op, values), values, inputs)
         if any(x in self._specs for x in values):
             specs = tuple(self._specs.get(x) or Spec(x.shape, x.dtype) for x in values)
             if found := _separated[op, specs, len(self._running)]:

@@ -8,23 +8,27 @@ from __future__ import annotations
 
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.backends.layout import Array
 from minigrad.compiler.graph import Node
 from minigrad.compiler.trace import SideEffectError, Untraceable
 from minigrad.core.cache import Cache
+from minigrad.core.mode import mode
 from minigrad.core.tensor import Tensor
 from minigrad.loops.plain import Step
 from minigrad.loops.snapshot import Code, Snapshot
 from minigrad.loops.tracing import Trace
+from minigrad.nn.module import Module
 
-MOST_RETRACES, FEWEST_RETRACES, TRACES_TO_BLAME = 32, 2, 6
+MOST_RETRACES, TRACES_TO_BLAME, MOST_SETTLED = 32, 6, 256
 MOST_BYTES_TO_WATCH_ALWAYS = 1 << 20
 
 Attempt = Callable[..., Trace | Untraceable]
@@ -44,22 +48,25 @@ def code_of(step: Any) -> object:
 
 @dataclass
 class _Source:
-    """What is known of the steps that are made from one source."""
+    """What is known of the steps that are made from one source, in one mode."""
 
     code: Code | None = None
     reaches_much: bool = False
+    """Whether a snapshot is too dear for every call, and is taken only when a trace is new."""
 
 
-@dataclass
-class _Checked:
-    """What is known of one of their loops."""
+class _Settled(NamedTuple):
+    """A module that had no side effect. While its data `is_current`, it has none, and needs no new snapshot."""
 
-    retraces: int = 0
-    constants: list[Tensor] = field(default_factory=list)
+    is_current: Callable[[], bool]
+    seen: set[int]
+    remover: Any
 
 
-_sources = Cache(lambda code: _Source(), nbytes=lambda code: 20_000)
-_checked = Cache(lambda code, loop: _Checked(), nbytes=lambda code, loop: loop.graph.nbytes if loop else 1000)
+_sources = Cache(lambda *key: _Source(), nbytes=lambda *key: 20_000)
+_checks = Cache(lambda key, loop: [0, None], nbytes=lambda key, loop: loop.graph.nbytes if loop else 1000)
+"""For each loop of a source: how often it was traced again, and with which constants."""
+_settled: dict[Any, _Settled] = {}
 
 
 def checked_trace(step: Step, trace_once: Callable[..., Trace], steps: int) -> Trace | None:
@@ -71,34 +78,44 @@ def checked_trace(step: Step, trace_once: Callable[..., Trace], steps: int) -> T
         except Untraceable as refusal:
             return refusal
 
-    source = _sources[(code_of(step),)]
-    before = None if source.reaches_much else Snapshot(step, source.code)
+    key, own_key = ((identity, mode.recording, mode.inferring) for identity in (code_of(step), id(step)))
+    source, settled, before = _sources[key], _settled.get(own_key), None
+    if not (settled and settled.is_current()):
+        _settled.pop(own_key, None)
+        settled, before = None, None if source.reaches_much else Snapshot(step, source.code)
     trace = attempt()
-    suspects = before.changes() if before else set()
-    checked = _checked[code_of(step), trace.loop if isinstance(trace, Trace) else None]
-    # Constants that the snapshot did not see were made by the step, perhaps from a clock or a new random generator.
-    captured = trace.captured if isinstance(trace, Trace) else []
-    constants = [x for x in captured if x.node is None and type(x) is Tensor and not (before and id(x) in before.seen)]
-    wanted = max(min(steps, MOST_RETRACES), FEWEST_RETRACES)
-    if checked.retraces < wanted:
-        if not _repeats(step, attempt, trace, wanted, suspects, source):
+    suspects, seen = before.changes() if before else set(), getattr(before or settled, "seen", ())
+    loop, captured = (trace.loop, trace.captured) if isinstance(trace, Trace) else (None, [])
+    # Constants that no snapshot has seen were made by the step, perhaps from a clock or a new random generator.
+    constants = [_fingerprint(x.storage) for x in captured if type(x) is Tensor and not x.node and id(x) not in seen]
+
+    check, wanted = _checks[key, loop], min(max(steps, 2), MOST_RETRACES)
+    if (is_new := check[0] < wanted) or suspects or constants != check[1]:
+        before = Snapshot(step, None if is_new else source.code)
+        source.code, source.reaches_much = before.code, before.nbytes > MOST_BYTES_TO_WATCH_ALWAYS
+        if not _repeats(attempt, trace, wanted if is_new else 1, before, suspects):
             return None
-        checked.retraces = wanted
-    elif (suspects or not _same(constants, checked.constants)) and not _repeats(
-        step, attempt, trace, FEWEST_RETRACES, suspects, source
-    ):
-        return None
-    checked.constants = constants if sum(x.size for x in constants) < 10_000 else []
+        check[:] = max(check[0], wanted), constants
+    can_settle = isinstance(step, Module) and not source.reaches_much and len(_settled) < MOST_SETTLED
+    if before and can_settle and not before.holds_a_graph:
+        _settled[own_key] = _Settled(
+            before.quick_check(), before.seen, weakref.ref(step, partial(_settled.pop, own_key))
+        )
     if isinstance(trace, Untraceable):
         _warn(trace)
         return None
     return trace
 
 
-def _repeats(step: Step, attempt: Attempt, first: Any, count: int, suspects: set[str], source: _Source) -> bool:
+def _fingerprint(x: Array) -> int:
+    return hash(x.buffer.read(x).tobytes()) if x.shape else _scalar_fingerprint(x)
+
+
+_scalar_fingerprint = lru_cache(maxsize=1024)(lambda x: hash(x.buffer.read(x).tobytes()))
+
+
+def _repeats(attempt: Attempt, first: Any, count: int, before: Snapshot, suspects: set[str]) -> bool:
     """Whether `count` more traces are the same as the first. Raises if the step has a side effect."""
-    before = Snapshot(step)
-    source.code, source.reaches_much = before.code, before.nbytes > MOST_BYTES_TO_WATCH_ALWAYS
     try:
         is_same = _agree(first, attempt())
         if changed := before.changes():

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from minigrad import tree
 from minigrad.backends.layout import INT64
-from minigrad.compiler.loop import Kind
+from minigrad.compiler.loop import PER_ROW, SEQUENCE
 from minigrad.compiler.schedule import Batch
 from minigrad.compiler.trace import Tracer
 from minigrad.core.cache import Cache
@@ -89,7 +89,7 @@ def _scan(
         return plain_loop(*given, state, batch)
     keys = []
     if trace.keys:
-        first, times = source.key(), {Kind.SEQUENCE: np.arange(batch.time)[None], Kind.PER_ROW: None}
+        first, times = source.key(), {SEQUENCE: np.arange(batch.time)[None], PER_ROW: None}
         keys = [noise_keys(first, batch.size, times[kind], batch.device) for _, kind in trace.keys]
     results = apply_loop(trace.loop, trace.loop_inputs(tree.leaves((xs, state)), keys), batch, checkpoint)
     return tree.unflatten((trace.outputs, state), results)

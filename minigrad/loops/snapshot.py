@@ -7,12 +7,12 @@ import ctypes
 import dis
 import gc
 import io
-import operator
 import random
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter, is_, is_not
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,11 +24,11 @@ from minigrad.nn.module import Module, Parameter
 
 PLAIN = (Array, int, float, complex, str, bytes, type(None), type(...), range, slice, np.dtype, np.generic)
 TRUSTED = sys.stdlib_module_names - {"__main__"} | {"minigrad", "numpy"}
-"""Code that keeps no state of its own between calls, apart from the shared random generators."""
+"""Code that keeps no state of its own between calls, apart from these generators."""
 GENERATORS = {"random": random.random.__self__, "np.random": np.random.rand.__self__}  # type: ignore[attr-defined]
-HEADER_BYTES = object.__basicsize__
 
 Contents = dict[Any, Any]
+"""What an object holds, by name or by number."""
 
 
 class Code(NamedTuple):
@@ -44,32 +44,28 @@ class Snapshot:
     snapshot of such a step, and saves reading the code again."""
 
     def __init__(self, step: Any, code: Code | None = None) -> None:
-        self.code, self._is_reading_code = code or Code({"forward"}, {}), code is None
-        known = -1
+        self.code, known = code or Code({"forward"}, {}), -1
         while known < len(self.code.names):  # code that is found late may name attributes of what was found early
             known = len(self.code.names)
-            self._walk(step)
+            self._walk(step, reads_code=code is None)
 
-    def _walk(self, step: Any) -> None:
+    def _walk(self, step: Any, reads_code: bool) -> None:
         names, variables = self.code.names, self.code.variables.values()
         self._records: list[tuple[str, Any, Callable[[Any], Contents], Contents]] = []
-        self.seen, self.nbytes = {id(step)}, 0
-        waiting: list[tuple[str, Any]] = [
-            ("step", step),
-            *GENERATORS.items(),
-            *((name, scope.get(name)) for scope, name in variables),
-        ]
+        self.seen, self.nbytes = {id(step), *map(id, GENERATORS.values())}, 0
+        waiting: list[tuple[str, Any]] = [("step", step), *GENERATORS.items()]
+        waiting += [(name, scope.get(name)) for scope, name in variables if not reads_code]
         for label, owner in waiting:
             read, is_by_name = _reader(type(owner))  # type: ignore[arg-type]
-            contents = read(owner) if read else {}
-            if read:
+            contents = read(owner)
+            if not isinstance(owner, tuple | MethodType | FunctionType | type | ModuleType):
                 self._records.append((label, owner, read, contents))
                 self.nbytes += np.asarray(owner).nbytes if read is _checksum else 1000 + 8 * len(contents)
             held = [item for item in contents.items() if not is_by_name or item[0] in names or _is_unnamed(*item)]
-            for key, value in held + self._read_code(owner) if self._is_reading_code else held:
-                if id(value) not in self.seen and not isinstance(value, PLAIN):
+            for key, value in held + self._read_code(owner) if reads_code else held:
+                if not isinstance(value, PLAIN) and id(value) not in self.seen:
                     self.seen.add(id(value))
-                    waiting.append((key if type(key) is str and key else label, value))
+                    waiting.append((key if type(key) is str else label, value))
         self._variables = [scope.get(name) for scope, name in variables]
 
     def _read_code(self, owner: Any) -> list[tuple[Any, Any]]:
@@ -80,86 +76,57 @@ class Snapshot:
         if _is_trusted(owner):
             return []
         if isinstance(owner, FunctionType):
-            mentioned, used_globals = _names(owner.__code__)
-            names |= mentioned
             scope: Mapping[str, Any] = owner.__globals__
-            found = [(name, scope[name]) for name in used_globals if name in scope]
+            mentioned, used = _names(owner.__code__)
+            names |= mentioned
         else:
-            scope, is_class = vars(owner), isinstance(owner, type)
-            found = [(name, x) for name, x in list(scope.items()) if name in names or (is_class and _is_hook(name, x))]
+            scope, used = vars(owner), names | {"__call__", "__getattr__", "__getitem__", "__next__"}
+        found = [(name, scope[name]) for name in used.intersection(scope)]
         key = id(owner if isinstance(owner, type) else scope)
         variables |= {(key, name): (scope, name) for name, value in found if _is_data(value)}
         return found + [(0, base) for base in getattr(owner, "__bases__", ())]
+
+    @property
+    def holds_a_graph(self) -> bool:
+        """Whether it keeps a computed tensor alive, and so all that the tape saved for that."""
+        return any(isinstance(x, Tensor) and x.node and x.node.parents for _, x, _, _ in self._records)
 
     def changes(self) -> set[str]:
         """The names of what has changed since the last look."""
         changed: set[str] = set()
         for i, (label, owner, read, old) in enumerate(self._records):
             new = read(owner)
-            if len(old) != len(new) or any(map(operator.is_not, old.values(), new.values())):
+            if len(old) != len(new) or any(map(is_not, old.values(), new.values())):
                 keys = [key for key in old | new if not _is_same(old.get(key, self), new.get(key, self))]
-                changed.update(key if type(key) is str and key else label for key in keys)
+                changed.update(key if type(key) is str else label for key in keys)
                 self._records[i] = label, owner, read, new
         variables = self.code.variables.values()
         old_values, self._variables = self._variables, [scope.get(name) for scope, name in variables]
         pairs = zip(variables, old_values, self._variables)
-        return changed | {name for (_, name), old, new in pairs if old is not new and not _is_same(old, new)}
+        return changed | {name for (_, name), old, new in pairs if not _is_same(old, new)}
 
-    def quick_check(self, captured: Sequence[Tensor]) -> Callable[[], bool]:
-        """A function that tells, in about a microsecond, whether all data that was reached, and the `captured`
-        tensors, are still the same."""
+    def quick_check(self, tensors: Sequence[Tensor] | None = None) -> Callable[[], bool]:
+        """A function that tells, in under a microsecond, whether the step's data is still the same. The values of
+        parameters count only if `tensors` is given, which may name more of them."""
         owners = [owner for label, owner, _, _ in self._records if label not in GENERATORS]
-        tensors = list({id(x): x for x in (*owners, *captured) if isinstance(x, Parameter)}.values())
+        parameters = [] if tensors is None else list({x for x in (*tensors, *owners) if isinstance(x, Parameter)})
         arrays = [x for x in owners if isinstance(x, np.ndarray)]
-        holders = [vars(x) if hasattr(x, "__dict__") and _is_plain(type(x)) else x for x in owners if _is_holder(x)]
-        variables, storage_of = self.code.variables.values(), operator.attrgetter("storage")
-
-        def read() -> list[Any]:
-            found = gc.get_referents(*holders)
-            found += map(storage_of, tensors)
-            return found + [scope.get(name) for scope, name in variables] if variables else found
-
-        seen, sums = read(), list(map(_checksum, arrays))
+        others = [x for x in owners if not isinstance(x, Tensor | np.ndarray)]
+        holders = [vars(x) if _reader(type(x))[0] is _attributes else x for x in others]  # type: ignore[arg-type]
+        variables, storage_of = list(self.code.variables.values()), attrgetter("storage")
+        seen = gc.get_referents(*holders) + [x.storage for x in parameters]
+        values, sums = [scope.get(name) for scope, name in variables], list(map(_checksum, arrays))
 
         def is_current() -> bool:
-            now = read()
-            is_same = len(now) == len(seen) and all(map(operator.is_, now, seen))
-            return is_same and (not arrays or list(map(_checksum, arrays)) == sums)
+            now = gc.get_referents(*holders)
+            now += map(storage_of, parameters)
+            if len(now) != len(seen) or not all(map(is_, now, seen)):
+                return False
+            if variables and any(scope.get(name) is not old for (scope, name), old in zip(variables, values)):
+                return False
+            return not arrays or list(map(_checksum, arrays)) == sums
 
         return is_current
-
-
-def _is_holder(x: Any) -> bool:
-    return not isinstance(x, Tensor | np.ndarray | tuple | MethodType | FunctionType)
-
-
-def _is_plain(kind: type) -> bool:
-    """Whether its objects hold nothing but their `__dict__`."""
-    return kind.__basicsize__ <= Snapshot.__basicsize__ and not kind.__itemsize__
-
-
-def _is_unnamed(key: Any, value: Any) -> bool:
-    """Whether code may well use an attribute without naming it, as `parameters()` does."""
-    return type(key) is not str or key.startswith("__") or isinstance(value, Tensor | Module)
-
-
-def _is_hook(name: str, value: Any) -> bool:
-    """Whether it is a method that Python calls unnamed, such as `__call__`."""
-    return name.startswith("__") and isinstance(value, FunctionType) and name not in ("__init__", "__repr__")
-
-
-def _is_data(value: Any) -> bool:
-    if isinstance(value, FunctionType):
-        cells = [name for name in value.__code__.co_freevars if name != "__class__"]  # super() uses that one
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return bool(cells or vars(value)) or not all(isinstance(x, PLAIN) for x in defaults)
-    return not isinstance(value, type | ModuleType) and not hasattr(type(value), "__get__")
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    if type(old) is tuple and type(new) is tuple:
-        return len(old) == len(new) and all(map(_is_same, old, new))
-    return old is new or (isinstance(old, PLAIN) and type(old) is type(new) and old == new)
 
 
 def _is_trusted(owner: type | ModuleType | FunctionType) -> bool:
@@ -168,6 +135,23 @@ def _is_trusted(owner: type | ModuleType | FunctionType) -> bool:
     else:
         home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
     return (home or "").partition(".")[0] in TRUSTED
+
+
+def _is_unnamed(key: Any, value: Any) -> bool:
+    """Whether code may well use an attribute without naming it, as `parameters()` does."""
+    return type(key) is not str or isinstance(value, Tensor | Module)
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return any(not isinstance(x, PLAIN) for x in _function_data(value).values())
+    return not isinstance(value, type | ModuleType) and not hasattr(type(value), "__get__")
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is tuple and type(new) is tuple:
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    return old is new or (isinstance(old, PLAIN) and type(old) is type(new) and old == new)
 
 
 @lru_cache(maxsize=4096)
@@ -181,43 +165,49 @@ def _names(code: CodeType) -> tuple[set[str], set[str]]:
 
 
 @lru_cache(maxsize=1024)
-def _reader(kind: type) -> tuple[Callable[[Any], Contents] | None, bool]:
+def _reader(kind: type) -> tuple[Callable[[Any], Contents], bool]:
     """How to read objects of a type, and whether only those attributes matter that the step's code names."""
-    if issubclass(kind, (*PLAIN, type, ModuleType, CodeType, io.IOBase)) or kind.__module__ == "logging":
-        return None, False
     readers: list[tuple[Any, Callable[[Any], Contents]]] = [
-        (Tensor, lambda x: {"": x.storage}),
+        ((*PLAIN, type, ModuleType, CodeType, io.IOBase), lambda x: {}),
+        (Tensor, lambda x: {0: x.storage}),
         (FunctionType, _function_data),
         (dict, lambda x: dict(dict.items(x))),
         ((list, tuple), lambda x: dict(enumerate(x))),
         ((np.ndarray, bytearray, array.array), _checksum),
+        (np.random.BitGenerator, _raw_bytes),
+        ((Iterator, random.Random, np.random.RandomState), lambda x: _raw_bytes(x) | _referents(x)),
     ]
     for base, read in readers:
-        if issubclass(kind, base):
+        if issubclass(kind, base) or kind.__module__ == "logging":
             return read, False
-    is_users = all(base in (object, Module) or not _is_trusted(base) for base in kind.__mro__)
-    if issubclass(kind, Iterator | random.Random | np.random.RandomState | np.random.BitGenerator):
-        return _with_position, is_users
-    return (lambda x: vars(x).copy()) if kind.__dictoffset__ and _is_plain(kind) else _referents, is_users
+    is_by_name = all(base in (object, Module) or not _is_trusted(base) for base in kind.__mro__)
+    has_only_a_dict = kind.__dictoffset__ and kind.__basicsize__ <= Snapshot.__basicsize__
+    return _attributes if has_only_a_dict else _referents, is_by_name
+
+
+def _attributes(owner: Any) -> Contents:
+    return vars(owner).copy()
 
 
 def _referents(owner: Any) -> Contents:
-    attributes = getattr(owner, "__dict__", {}) if type(owner).__dictoffset__ else {}
-    return {**attributes, **dict(enumerate(x for x in gc.get_referents(owner) if x is not attributes))}
+    attributes = vars(owner) if type(owner).__dictoffset__ else {}
+    return {**attributes, **dict(enumerate([x for x in gc.get_referents(owner) if x is not attributes]))}
 
 
-def _with_position(owner: Any) -> Contents:
-    """Iterators and random generators keep their position in C fields, which only their raw bytes show."""
-    raw = ctypes.string_at(id(owner) + HEADER_BYTES, type(owner).__basicsize__ - HEADER_BYTES)
-    return {"": raw, **_referents(owner)}
+def _raw_bytes(owner: Any) -> Contents:
+    """Iterators and random generators keep their position in C fields, which nothing else shows."""
+    header = object.__basicsize__
+    return {-1: ctypes.string_at(id(owner) + header, type(owner).__basicsize__ - header)}
 
 
 def _checksum(x: Any) -> Contents:
-    return {"": zlib.crc32(np.asarray(x).tobytes())}
+    return {0: zlib.crc32(np.asarray(x).tobytes())}
 
 
 def _function_data(function: FunctionType) -> Contents:
-    data: Contents = {0: function.__defaults__, 1: function.__kwdefaults__, **vars(function)}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        data[name] = cell
+    data: Contents = {0: vars(function) or None}  # where a decorator leaves the function that it wraps
+    if not _is_trusted(function):
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        data |= {**dict(enumerate(defaults, 1)), **dict(zip(function.__code__.co_freevars, function.__closure__ or ()))}
+        data.pop("__class__", None)  # super() uses that one
     return data

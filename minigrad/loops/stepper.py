@@ -46,14 +46,13 @@ class Stepper:
         is_stale = bool(before.changes())  # another thread made a change while the step was traced
         if trace is not None and not trace.keys:
             executable, schedule = executables[trace.loop, "cpu"], batch.schedule(1)
-            count = len(tree.leaves(trace.outputs))
-            outputs, runs = [executable.allocate(j, schedule, schedule.steps) for j in range(count)], []
+            outs, runs, count = executable.allocate(schedule, schedule.steps, {}), [], len(tree.leaves(trace.outputs))
             for old, new in self._states, self._states[::-1]:
                 inputs = inference().run(trace.loop_inputs, tree.leaves((self._xs, old)))
                 values = executable.values_of([contiguous(x.storage) for x in inputs])
-                outs = [*outputs, *(x.storage for x in tree.leaves(new))]
+                outs = outs | {j: x.storage for j, x in enumerate(tree.leaves(new), count)}
                 runs.append(executable.prepare(schedule, values, outs, schedule.steps, schedule.steps))
-            self._nesting, self._outputs = trace.outputs, [y.buffer.view(y)[:, 0] for y in outputs]
+            self._nesting, self._outputs = trace.outputs, [outs[j].buffer.view(outs[j])[:, 0] for j in range(count)]
         self._runs, self._is_plain, self._is_current = runs, is_plain, (lambda: False) if is_stale else is_current
 
     def _run_unbound(self) -> None:
@@ -76,18 +75,22 @@ class Stepper:
         """Take a step, and return its output as NumPy arrays (batch, ...)."""
         if not self._is_current():
             self._bind()
-        given = [x] if type(x) is np.ndarray else tree.leaves(tree.map(lambda _, own: np.asarray(own), self._xs, x))
-        for target, value in zip(self._inputs, given, strict=True):
-            if value.dtype is not target.dtype:
-                value = value.astype(target.dtype, casting="same_kind")
-            if value.shape != target.shape:
-                raise ValueError(f"the input has shape {value.shape}, but the earlier ones had {target.shape}")
-            target[...] = value
+        if type(x) is np.ndarray and len(self._inputs) == 1:
+            _write(self._inputs[0], x)
+        else:
+            targets = iter(self._inputs)
+            tree.map(lambda _, own: _write(next(targets), np.asarray(own)), self._xs, x)
         if self._runs is None:
             self._run_unbound()
         else:
-            self._runs[self._turn]()
+            self._runs[self._turn][0]()
         self._turn = 1 - self._turn
         if self._nesting is ...:
             return self._outputs[0].copy()
         return tree.unflatten(self._nesting, map(np.copy, self._outputs))
+
+
+def _write(target: np.ndarray, value: np.ndarray) -> None:
+    if value.shape != target.shape:
+        raise ValueError(f"the input has shape {value.shape}, but the earlier ones had {target.shape}")
+    target[...] = value if value.dtype is target.dtype else value.astype(target.dtype, casting="same_kind")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from minigrad import tree
 from minigrad.backends.layout import INT64, Spec
 from minigrad.compiler.graph import Graph, Input, Node, ancestors, make
-from minigrad.compiler.loop import Kind, Loop
+from minigrad.compiler.loop import CARRY, PER_ROW, SEQUENCE, Kind, Loop
 from minigrad.compiler.rewrite import rewrite
 from minigrad.compiler.rows import MixesRows, vectorize
 from minigrad.compiler.schedule import Batch
-from minigrad.compiler.trace import Seed, Symbol, Tracer, Untraceable, interpret
+from minigrad.compiler.trace import Seed, Symbol, Tracer, Untraceable
 from minigrad.core.cache import cached
 from minigrad.core.executable import evaluate
 from minigrad.core.mode import Setting, mode
@@ -60,7 +60,7 @@ class StepTracer(Tracer):
         if Symbol in map(type, values):
             y = record(op, Symbol(self, node), values, inputs)
         else:
-            y = record(op, evaluate(op.emit, values), values, inputs)
+            y = record(op, evaluate(op, values), values, inputs)
             self._nodes[y.storage, y.node] = node
             self.known.setdefault(node, y)
         if self._watcher:
@@ -116,9 +116,9 @@ class Trace(NamedTuple):
     def loop_inputs(self, arguments: Tensors, keys: Tensors = ()) -> list[Tensor]:
         values = self.known | dict(zip(self.outer.inputs, arguments))
         values.update(zip((node for node, _ in self.keys), keys))
-        for node in self.outer.results:
+        for node in self.outer.nodes:
             if node not in values:
-                return interpret(self.outer.results, values)
+                values[node] = node.op(*[values[x] for x in node.inputs])
         return [values[node] for node in self.outer.results]
 
 
@@ -142,10 +142,10 @@ def trace_step(step: Step, xs: tree.Tree, state: tree.Tree, batch: Batch, tokens
         return x
 
     def keys(per_sequence: bool) -> Tensor:
-        return argument((1,), INT64, Kind.PER_ROW if per_sequence else Kind.SEQUENCE)
+        return argument((1,), INT64, PER_ROW if per_sequence else SEQUENCE)
 
-    x = tree.map(lambda t: argument(t.shape[2:], t.dtype, Kind.SEQUENCE), xs)
-    carried = tree.map(lambda t: argument(t.shape[1:], t.dtype, Kind.CARRY), state)
+    x = tree.map(lambda t: argument(t.shape[2:], t.dtype, SEQUENCE), xs)
+    carried = tree.map(lambda t: argument(t.shape[1:], t.dtype, CARRY), state)
     tracing = Setting(tracer=tracer, noise=StepNoise(batch.size, keys, itertools.count()), device=batch.device)
     y, carried = tracing.run(call_step, step, x, carried, batch.size)
     results = tuple(map(tracer.node_of, tree.leaves((y, carried))))

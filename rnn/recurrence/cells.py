@@ -10,8 +10,6 @@ import minigrad as mg
 from minigrad import Tensor, tree
 from minigrad.nn import Parameter, check_sizes, linear
 
-_UNCHANGING = {Parameter, int, bool, np.int64, str, type(None)}
-
 
 class Cell(mg.nn.Module):
     """One step of a recurrence. Subclasses define `forward(x, state) -> (output, next state)`.
@@ -60,8 +58,7 @@ def prepare(cell: Cell, x: tree.Tree, state: tree.Tree) -> tuple[tree.Tree, tree
     if not inputs or not inputs[0].shape:
         raise ValueError("a cell's input must have the batch as its first axis")
     dtype, place = dtype or next((t.dtype for t in inputs if t.dtype.kind == "f"), None), inputs[0].device
-    with mg.on_device(place):
-        initial = tree.map(conform, cell.initial_state(inputs[0].shape[0]))
+    initial = tree.map(conform, mg.on_device(place).run(cell.initial_state, inputs[0].shape[0]))
     if state is None:
         return x, initial, initial
     state = tree.map(convert, state)
@@ -116,7 +113,8 @@ class GatedCell(Cell):
         # Only these exact classes make the promise: a subclass may read anything. A weight that is computed
         # anew for each call must not be remembered either.
         kind, held = type(self), vars(self).values()
-        if kind not in (RNNCell, GRUCell, LSTMCell) or not _UNCHANGING.issuperset(map(type, held)):
+        unchanging = {Parameter, int, bool, np.int64, str, type(None)}
+        if kind not in (RNNCell, GRUCell, LSTMCell) or not unchanging.issuperset(map(type, held)):
             return None
         return kind.forward, kind.gates, kind.update, *[id(v) if type(v) is Parameter else v for v in held]
 
