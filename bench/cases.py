@@ -67,6 +67,10 @@ def groups(seed):
             *(Case("train", name, MIDDLE) for name in ("user LSTM", *PUBLISHED)),
             Case("decoder", "input-feeding decoder", (30, 32, 128)),
         ],
+        "penalty": [
+            *(Case("penalty", name, shape) for name in ("LSTM", "MGU") for shape in SHAPES[1:4]),
+            *(Case("penalty", name, fresh_shape(rng)) for name in ("GRU", "LayerNorm LSTM")),
+        ],
         "inference": [
             *(Case("infer", name, shape) for name in ("GRU", "LSTM") for shape in SHAPES[:4]),
             *(Case("stream", "streamed LSTM step", (1, 1, size)) for size in (64, 128)),
@@ -149,6 +153,11 @@ def sequences(case):
     lengths = spread_lengths(time, batch)
     orders = [np.random.default_rng(i).permutation(lengths) for i in range(LENGTH_ORDERS)]
     return x, g * (np.arange(time) < orders[0][:, None])[..., None], orders
+
+
+def unit_norm_penalty(slope, axes):
+    """How far the norm of each row's gradient is from 1, as in WGAN-GP. `axes` are all but the batch."""
+    return (((slope * slope).sum(axes) ** 0.5 - 1) ** 2).sum()
 
 
 def matrices(case):

@@ -20,6 +20,8 @@ def is_met(case, times, ratio, share):
         is_fast = ratio >= 2 or share >= (0.8 if case.kind == "train" else 0.85)
         beats_loop = not is_own or size > 128 or over("PyTorch") >= 3
         return ratio >= 1 and (is_fast or not is_large) and beats_loop and over("ours, stock") >= 1 / 1.1
+    if case.kind == "penalty":
+        return ratio >= 2
     if case.kind in ("stream", "decoder"):
         return ratio >= 1 and over("PyTorch") >= 3
     if case.kind == "function" or (case.name == "x @ w.T" and 4 <= case.shape[0] <= 32):

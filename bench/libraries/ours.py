@@ -88,6 +88,21 @@ def train(case):
     return runs
 
 
+def penalty(case):
+    (x, g, _), weights, size = cases.sequences(case), cases.weights(case), case.shape[2]
+    is_stock, x, g = case.name in STOCK, mg.tensor(x), mg.tensor(g)
+    layer = _stock(case.name, weights, size) if is_stock else rnn.Recurrent(UserCell(CELLS[case.name], weights, size))
+    slope, tracked = mg.grad(lambda x: (layer(x)[0] * g).sum()), layer.parameters()
+    weight = layer.weight_hh_l0 if is_stock else layer.cells[0].weights["weight_hh"]
+
+    def run():
+        _as_after_an_update(tracked)
+        cases.unit_norm_penalty(slope(x), (1, 2)).backward()
+        return (weight.grad,)
+
+    return {"ours": run}
+
+
 def infer(case):
     layer, x = _stock(case.name, cases.weights(case), case.shape[2]), mg.tensor(cases.sequences(case)[0])
     return {"ours": mg.no_grad()(lambda: layer(x)[:1])}

@@ -42,6 +42,16 @@ def train(case):
     return {"JAX": run}
 
 
+def penalty(case):
+    forward, p, x, g = _setup(case)
+
+    def loss(p, x, g):
+        return cases.unit_norm_penalty(jax.grad(lambda x: (forward(p, x) * g).sum())(x), (0, 2))
+
+    gradients = jax.jit(jax.grad(loss))
+    return {"JAX": lambda: (jax.block_until_ready(gradients(p, x, g))["weight_hh"],)}
+
+
 def infer(case):
     forward, p, x, _ = _setup(case)
     forward = jax.jit(forward)

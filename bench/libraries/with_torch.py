@@ -44,8 +44,17 @@ def _tracked(weights):
     return {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
 
 
+def _loop(case, p, x):
+    equations, outputs = CELLS[case.name], []
+    state = (torch.zeros(x.shape[1:]),) * equations.states
+    for projected in equations.project(FUNCTIONS, p, x).unbind():
+        state = equations.step(FUNCTIONS, p, projected, *state)
+        outputs.append(state[0])
+    return torch.stack(outputs)
+
+
 def train(case):
-    (x, g, orders), (time, batch, size) = cases.sequences(case), case.shape
+    (x, g, orders), (time, _, size) = cases.sequences(case), case.shape
     x, g, orders = _time_major(x).requires_grad_(), _time_major(g), cycle(orders)
 
     def training(forward, weight, parameters):
@@ -58,16 +67,8 @@ def train(case):
         return run
 
     if case.name not in STOCK:
-        equations, p = CELLS[case.name], _tracked(cases.weights(case))
-
-        def loop():
-            state, outputs = (torch.zeros(batch, size),) * equations.states, []
-            for projected in equations.project(FUNCTIONS, p, x).unbind():
-                state = equations.step(FUNCTIONS, p, projected, *state)
-                outputs.append(state[0])
-            return torch.stack(outputs)
-
-        return {"PyTorch": training(loop, p["weight_hh"], list(p.values()))}
+        p = _tracked(cases.weights(case))
+        return {"PyTorch": training(lambda: _loop(case, p, x), p["weight_hh"], list(p.values()))}
 
     def packed():
         outputs, _ = layer(pack_padded_sequence(x, torch.from_numpy(next(orders)), enforce_sorted=False))
@@ -78,6 +79,25 @@ def train(case):
     if case.is_narrow:
         forwards["(PyTorch, bfloat16)"] = torch.autocast("cpu", torch.bfloat16)(forwards["PyTorch"])
     return {label: training(f, layer.weight_hh_l0, list(layer.parameters())) for label, f in forwards.items()}
+
+
+def penalty(case):
+    x, g = (_time_major(own) for own in cases.sequences(case)[:2])
+    x, p = x.requires_grad_(), _tracked(cases.weights(case))
+
+    def penalised(forward, weight, parameters):
+        def run():
+            (slope,) = torch.autograd.grad((forward() * g).sum(), x, create_graph=True)
+            gradients = torch.autograd.grad(cases.unit_norm_penalty(slope, (0, 2)), parameters)
+            return [own for own, parameter in zip(gradients, parameters) if parameter is weight]
+
+        return run
+
+    runs = {"PyTorch, loop": penalised(lambda: _loop(case, p, x), p["weight_hh"], list(p.values()))}
+    if case.name in STOCK:
+        layer = _stock(case.name, cases.weights(case), case.shape[2])
+        runs["PyTorch"] = penalised(lambda: layer(x)[0], layer.weight_hh_l0, list(layer.parameters()))
+    return runs
 
 
 def infer(case):

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from minigrad.compiler.graph import Node, ancestors
-from minigrad.compiler.loop import CARRY, Loop, cached_by_loop
+from minigrad.compiler.loop import CARRY, PACKED, Loop, cached_by_loop
 from minigrad.compiler.schedule import Schedule
 from minigrad.compiler.trace import Custom, Result
 from minigrad.ops.shapes import DETACH
@@ -63,7 +63,10 @@ def _reaches_all(loop: Loop, live: Live, seeded: Live) -> bool:
 
 @cached_by_loop
 def _is_steady(loop: Loop, seeded: Live) -> bool:
-    """Whether gradients reach the same ops at every step, as they do in most cells."""
+    """Whether gradients reach the same ops at every step, as they do in most cells. Second derivatives, which come by
+    a backward loop or by residuals, are taken to."""
+    if loop.is_backward or any(loop.result_kinds[j] is PACKED for j in seeded):
+        return True
     found = [seeded]
     for live in found:
         if not _reaches_all(loop, live, seeded):
@@ -74,7 +77,7 @@ def _is_steady(loop: Loop, seeded: Live) -> bool:
 
 def stretches(loop: Loop, seeded: Live, schedule: Schedule) -> list[tuple[range, Live | None]]:
     """Ranges of steps, from the last, each with what is live there. None stands for the whole `closure`."""
-    if loop.is_backward or _is_steady[loop, seeded]:
+    if _is_steady[loop, seeded]:
         return [(schedule.steps, None)]
     lives, live = {}, seeded
     for step in reversed(schedule.steps):

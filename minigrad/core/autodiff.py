@@ -157,6 +157,12 @@ class Tape:
         found = walk.run(backpropagate, seeds, retain_graph or is_tracked, set(self.variables), self.path)
         return [found.get(node) if node else None for node in self.variables]
 
+    def forget_variables(self) -> None:
+        """Spare a later `backward` the gradients of inputs that only this tape tracked."""
+        own = {node for node in self.variables if node and not node.parents and not node.retained}
+        for node in self.path if self.is_tracked and own else ():
+            node.parents = [None if parent in own else parent for parent in node.parents]
+
 
 def _variable(x: Tensor) -> Tensor:
     """`x` under a node of its own, so that other uses of `x` count as constants."""

@@ -83,7 +83,9 @@ def value_and_grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -
         call = _Call(f, args, kwargs, argnums)
         if not isinstance(value := call.value, Tensor) or value.size != 1:
             raise ValueError(f"the function must return a tensor with one element, not {value!r}")
-        return value, tree.unflatten(call.variables, call.vjp([full(value.shape, 1, value.dtype, value.device)]))
+        gradients = call.vjp([full(value.shape, 1, value.dtype, value.device)])
+        call.tape.forget_variables()
+        return value, tree.unflatten(call.variables, gradients)
 
     return wrapped
 

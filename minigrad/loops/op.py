@@ -10,7 +10,7 @@ from minigrad.backends.layout import Array
 from minigrad.compiler.differentiate import Gradient, gradient, tangent
 from minigrad.compiler.executable import Results, executables
 from minigrad.compiler.liveness import stretches
-from minigrad.compiler.loop import PACKED, SEQUENCE, Kind, Loop
+from minigrad.compiler.loop import PACKED, SEQUENCE, SHARED, Kind, Loop
 from minigrad.compiler.residuals import only_residuals, with_residuals
 from minigrad.compiler.schedule import Batch, Schedule
 from minigrad.core.autodiff import defined_by
@@ -19,6 +19,7 @@ from minigrad.core.mode import NOT_RECORDING, mode
 from minigrad.core.op import Derivatives, MultipleResults, Tensors
 from minigrad.core.tensor import Tensor
 from minigrad.ops.creation import zeros_like
+from minigrad.ops.indexing import GATHER
 from minigrad.ops.shapes import concat, flip
 
 
@@ -69,34 +70,28 @@ class Scan(MultipleResults):
         if self.checkpoints and mode.recording:
             return self._recorded_lazily(g, y, inputs, needs)
         whole: Gradient = gradient[loop, needs, seeded, None, mode.recording]
-        if whole is None or self.checkpoints:
+        if whole is None or self.checkpoints:  # the residuals were not kept, and must be computed again
             loop = with_residuals[loop, needs, seeded, False]
             whole = gradient[loop, needs, seeded, None, mode.recording]
-            if not self.checkpoints:  # a gradient loop keeps no residuals, since few are ever differentiated
+            if not self.checkpoints:
                 y = [*y, *apply_loop(only_residuals[(loop,)], inputs, schedule)[len(loop.carries) :]]
 
-        given = [self._source(role, number, g, y, inputs) for role, number in whole.sources]
-        arrays = [None if x is None else x.storage for x in given]
-        parts = [
-            (steps, gradient[loop, needs, seeded, live, mode.recording])
-            for steps, live in stretches(loop, seeded, schedule)
-        ]
+        given: list[Any] = [self._source(role, number, g, y, inputs) for role, number in whole.sources]
+        steps, parts = schedule.steps, stretches(loop, seeded, schedule)
         if not whole.targets:
-            found = {}
-        elif self.checkpoints or parts != [(schedule.steps, whole)]:
-            found = self._in_parts(loop, whole, parts, dict(zip(whole.sources, arrays)))
-        else:
-            results = executables[whole.loop, schedule.device].run(schedule, arrays, schedule.steps, schedule.steps, {})
-            found = dict(zip(whole.targets, results.values()))
-
-        if mode.recording:
-            values = [found.get(i, inputs[i].storage) for i in whole.targets]
-            tensors = dict(zip(whole.targets, Scan(whole.loop, schedule).record(values, given)))  # type: ignore[arg-type]
-        gradients: list[Tensor | None] = [None] * len(inputs)
-        for i, result in found.items():
-            if i not in whole.unread or not schedule.shortest:
-                gradients[i] = tensors[i] if mode.recording else Tensor(result)
-        return gradients
+            gradients = {}
+        elif self.checkpoints or parts != [(steps, None)]:
+            own = [(steps, gradient[loop, needs, seeded, live, mode.recording]) for steps, live in parts]
+            gradients = self._in_parts(loop, whole, own, given)
+        elif mode.recording and SHARED not in whole.loop.result_kinds:
+            gradients = dict(zip(whole.targets, apply_loop(whole.loop, given, schedule)))
+        else:  # the gradients of weights are seldom differentiated, so this keeps no residuals for that
+            arrays = [x.storage for x in given]
+            results = executables[whole.loop, schedule.device].run(schedule, arrays, steps, steps, {})
+            gradients = dict(zip(whole.targets, Scan(whole.loop, schedule).record([*results.values()], given)))
+        for i in whole.unread if schedule.shortest else ():
+            gradients.pop(i, None)
+        return list(map(gradients.get, range(len(inputs))))
 
     def _recorded_lazily(self, g: dict[int, Tensor], y: list[Tensor], inputs: Tensors, needs: Any) -> Derivatives:
         """The gradients of a checkpointed loop. Only if they are differentiated are all residuals held at once."""
@@ -120,18 +115,16 @@ class Scan(MultipleResults):
         if role == "state":
             outputs, initial = y[number[0]], inputs[number[1]]
             batch, time, width = *outputs.shape[:2], math.prod(outputs.shape[2:])
-            # The schedule counts initial states from the end.
-            table = concat([outputs.reshape(batch * time, width), flip(initial.reshape(batch, width), 0)])
-            return table[Tensor(self.schedule.earlier)]
+            table = concat([flip(initial.reshape(batch, width), 0), outputs.reshape(batch * time, width)])
+            return GATHER(table, Tensor(self.schedule.earlier).reshape(-1, 1) + batch)
         if number not in g:  # a final carry that has no gradient
             return Tensor(contiguous(filled(y[number].shape, 0, y[number].dtype, self.schedule.device)))
         return _laid_out(g[number], self.loop.result_kinds[number])
 
-    def _in_parts(
-        self, loop: Loop, whole: Gradient, parts: list[tuple[range, Gradient]], arrays: dict[Any, Any]
-    ) -> dict[int, Array]:
+    def _in_parts(self, loop: Loop, whole: Gradient, parts: list[Any], given: list[Any]) -> dict[int, Tensor]:
         """The gradients, by input, where checkpoints or `stretches` cut the steps into parts."""
         schedule, device = self.schedule, self.schedule.device
+        arrays: dict[Any, Array] = {source: x.storage for source, x in zip(whole.sources, given) if x is not None}
         is_partial = any(own is not whole for _, own in parts)
         outs = executables[whole.loop, device].allocate(schedule, schedule.steps, {}, is_partial)
         found = {whole.targets[j]: x for j, x in outs.items() if whole.loop.result_kinds[j] in (SEQUENCE, PACKED)}
@@ -146,4 +139,8 @@ class Scan(MultipleResults):
                         schedule, [arrays[x] for x in sources], steps, window, earlier
                     )
                     found.update(zip(targets, results.values()))
-        return found
+        if not mode.recording:
+            return {i: Tensor(x) for i, x in found.items()}
+        # A gradient that no step reached stays None. On the tape, any float array can hold its place.
+        values = [found.get(i, given[0].storage) for i in whole.targets]
+        return {i: x for i, x in zip(whole.targets, Scan(whole.loop, schedule).record(values, given)) if i in found}
