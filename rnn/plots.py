@@ -19,10 +19,11 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def _named(values: tree.Tree, name: str) -> dict[str, mg.Tensor]:
-    if not isinstance(values, tuple):
+    if not isinstance(values, tuple | list | dict):
         return {} if values is None else {name: values}
     names = getattr(values, "_fields", [f"{name}[{i}]" for i in range(len(values))])
-    return {key: leaf for own, branch in zip(names, values) for key, leaf in _named(branch, own).items()}
+    branches = values.items() if isinstance(values, dict) else zip(names, values)
+    return {key: leaf for own, branch in branches for key, leaf in _named(branch, str(own)).items()}
 
 
 def _tick_labels(axis: Any, labels: Sequence[str], count: int, **style: Any) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import minigrad as mg
 import rnn
-from rnn.examples import adding, character_model, forecast, pretrained, surnames, word_model
+from rnn.examples import adding, character_model, fixed_points, forecast, pretrained, surnames, word_model
 
 
 def test_adding(tmp_path):
@@ -22,6 +22,11 @@ def test_the_adding_lstm_starts_with_its_memory_unsaturated():
     x, _ = adding.make_batch(np.random.default_rng(0), rows=8, length=200)
     _, state = rnn.unroll(adding.make_cells(length=200)["LSTM"], x)
     assert abs(state.c.numpy()).max() < 1
+
+
+def test_the_flip_flop_has_a_memory_for_each_pair_of_bits_and_saddles_between(tmp_path):
+    unstable = fixed_points.main(["--plot", str(tmp_path / "eigenvalues.png")])
+    assert unstable.count(0) == 4 and unstable.count(1) >= 4 and (tmp_path / "eigenvalues.png").stat().st_size
 
 
 def test_surnames(tmp_path):

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ def save(model: TextModel, folder: str | os.PathLike[str]) -> None:
     text = json.dumps(manifest, ensure_ascii=False, indent=1).encode()
     _check_size(MANIFEST, len(text), MAX_MANIFEST_BYTES)
     _check_size(name, len(weights), MAX_WEIGHTS_BYTES)
+    if modes := [stat.S_IMODE(old.stat().st_mode) for old in folder.iterdir() if WEIGHTS.fullmatch(old.name)]:
+        (folder / name).touch(min(modes))  # private weights stay private, although their name changes
     mg.write_atomically(folder / name, weights)
     mg.write_atomically(folder / MANIFEST, text)
     for path in folder.iterdir():  # older weights, and what a killed run left

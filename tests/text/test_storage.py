@@ -53,6 +53,14 @@ def test_a_failed_save_leaves_the_old_model(folder, tmp_path, monkeypatch, write
     assert rnn.load(copy).predict(["abc"]) == ["C B A"]
 
 
+def test_private_weights_stay_private(tmp_path):
+    model = rnn.load(shutil.copytree(FIXTURE, tmp_path / "m"))
+    next((tmp_path / "m").glob("weights-*")).chmod(0o600)
+    (bias := model.network.decoder.output.bias).assign(bias + 1)
+    storage.save(model, tmp_path / "m")
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "m").glob("weights-*")] == [0o600]
+
+
 def test_a_version_1_model_still_loads():
     assert rnn.load(ROOT / "tests/models/version-1").predict(["abc", "éd"]) == ["C B A", "D É"]
 
