@@ -24,7 +24,7 @@ def leaves(tree: Tree) -> list[Any]:
         return [tree]
     if not isinstance(tree, tuple) and not _is_branch(tree):
         return [] if tree is None else [tree]
-    found = []
+    found: list[Any] = []
     for branch in tree.values() if isinstance(tree, dict) else tree:
         found += [branch] if isinstance(branch, Tensor) else leaves(branch)
     return found

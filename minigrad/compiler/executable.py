@@ -85,7 +85,8 @@ class LoopExecutable(Executable):
     def _place_results(self, batch: int, time: int, tokens: int, skipped: tuple[int, ...]) -> tuple[list[int], Any]:
         """The sizes of some buffers, and for each result that is not shared: its index, buffer, layout and offset."""
         sizes: list[int] = []
-        places, has_room = [], False
+        places: list[Any] = []
+        has_room = False
         for j, node, kind, pitch in self._writes:
             if j in skipped:
                 places.append((j, None, None, 0))

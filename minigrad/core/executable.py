@@ -65,7 +65,7 @@ class EagerExecutable(Executable):
 
     def __init__(self, emit: Emitter, device: str, *layouts: Layout) -> None:
         build, inputs = Builder(device), [Array(Slot(is_constant=True), layout) for layout in layouts]
-        self.out = out = getattr(emit, "emit", emit)(build, *inputs)
+        self.out = out = (emit.emit if hasattr(emit, "emit") else emit)(build, *inputs)
         for x in out, *inputs:
             if math.prod(filter(None, x.shape)) > MOST_ELEMENTS:
                 raise ValueError(f"shape {x.shape} is too large: a tensor may have {MOST_ELEMENTS:,} elements")

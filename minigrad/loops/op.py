@@ -114,7 +114,7 @@ class Scan(MultipleResults):
             return None if self.checkpoints else y[number]
         if role == "state":
             outputs, initial = y[number[0]], inputs[number[1]]
-            batch, time, width = *outputs.shape[:2], math.prod(outputs.shape[2:])
+            (batch, time), width = outputs.shape[:2], math.prod(outputs.shape[2:])
             table = concat([flip(initial.reshape(batch, width), 0), outputs.reshape(batch * time, width)])
             return GATHER(table, Tensor(self.schedule.earlier).reshape(-1, 1) + batch)
         if number not in g:  # a final carry that has no gradient

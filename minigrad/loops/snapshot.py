@@ -208,6 +208,6 @@ def _function_data(function: FunctionType) -> Contents:
     data: Contents = {0: vars(function) or None}  # where a decorator leaves the function that it wraps
     if not _is_trusted(function):
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        data |= {**dict(enumerate(defaults, 1)), **dict(zip(function.__code__.co_freevars, function.__closure__ or ()))}
+        data.update([*enumerate(defaults, 1), *zip(function.__code__.co_freevars, function.__closure__ or ())])
         data.pop("__class__", None)  # super() uses that one
     return data

@@ -87,6 +87,10 @@ class Marker:
         return open, (str(self.path), "w")
 
 
+def test_a_tensor_that_release_0_1_pickled_still_loads():
+    assert pickle.loads(b"cminigrad.tensors\ntensor\n(F2.0\nNVcpu\nI01\ntR.").item() == 2
+
+
 def test_no_pickle_is_loaded(tmp_path):
     marker = Marker(tmp_path / "ran")
     (tmp_path / "plain").write_bytes(pickle.dumps(marker))
