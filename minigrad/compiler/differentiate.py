@@ -142,6 +142,4 @@ def tangent(loop: Loop, moving: tuple[int, ...], wanted: tuple[int, ...]) -> Loo
     # The tangents' carries come first among the results, so they must among the inputs.
     inputs = [*zip(tangents, (loop.input_kinds[i] for i in moving)), *zip(graph.inputs, loop.input_kinds)]
     kinds = [*(loop.result_kinds[j] for j in wanted), *[CARRY] * len(loop.carries)]
-    renumbered = placeholders([node for node, _ in inputs])
-    results = rebuild(trace(both, graph.inputs + tangents), dict(zip((node for node, _ in inputs), renumbered)))
-    return loop_of([*zip(renumbered, (kind for _, kind in inputs))], list(zip(results, kinds)), loop.is_backward)
+    return loop_of(inputs, list(zip(trace(both, graph.inputs + tangents), kinds)), loop.is_backward)

@@ -8,7 +8,7 @@ from typing import Any
 
 from minigrad.compiler.graph import Graph, Node
 from minigrad.core.cache import Cache, Interned
-from minigrad.core.op import Inferred, Op, Typed
+from minigrad.core.op import Op
 
 
 class Kind(Enum):
@@ -68,9 +68,6 @@ def cached_by_loop(function: Callable[..., Any]) -> Cache:
 
 class Earlier(Op):
     """A sequence of a loop's outputs, and its initial state -> the state that each step began with."""
-
-    def infer(self, *inputs: Typed) -> Inferred:
-        return inputs[0].shape, inputs[0].dtype
 
 
 EARLIER = Earlier()

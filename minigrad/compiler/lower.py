@@ -161,7 +161,7 @@ class Lowering:
         return self.reads[-1][1]
 
     def _rows_that_last(self, node: Node) -> Array:
-        rows = self.build.new(node.shape, node.dtype)
+        rows = home(node)
         self.lasting.append(rows.buffer)
         return rows
 
@@ -201,6 +201,14 @@ class Lowering:
             if stage is Stage.INSIDE and op and after not in homes and after not in read_later:
                 homes[after] = carries[before]
                 in_carry.add(after)
+        # A carry is read where it lies, if the recurrence alone reads it, and has done so before overwriting it.
+        must_be_copied = set(self._wanted)
+        written = {after: before for before, after in self._carries if homes.get(after) is carries[before]}
+        overwritten: set[Node | None] = set()
+        for node, (stage, op, inputs) in recipes.items():
+            overwritten.add(written.get(node))
+            must_be_copied.update(x for x in inputs if stage is Stage.AFTER or isinstance(op, View) or x in overwritten)
+        homes |= {before: rows for before, rows in carries.items() if before not in must_be_copied}
         for node, (stage, op, inputs) in reversed(recipes.items()):
             if node not in homes:
                 homes[node] = home(node)

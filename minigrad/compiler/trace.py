@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from minigrad.backends.layout import Spec, broadcast_shapes, rows_axis
 from minigrad.compiler.graph import Input, Literal, Node, ancestors, make
 from minigrad.core.mode import Setting, mode
-from minigrad.core.op import Derivatives, Inferred, Op, Tensors, Typed, record
+from minigrad.core.op import Derivatives, Op, Tensors, Typed, record
 from minigrad.core.tensor import Tensor
 from minigrad.derivatives.custom import CustomRule, with_rule
 
@@ -135,36 +135,28 @@ def operands(node: Node) -> Sequence[Node]:
     return node.inputs[: len(node.inputs) // 2] if type(node.op) is Custom else node.inputs
 
 
-class _Marker(Op):
-    """An op with the shape of its last input. It is gone before a graph is lowered."""
-
-    def infer(self, *inputs: Typed) -> Inferred:
-        return inputs[-1].shape, inputs[-1].dtype
-
-    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op | None:
-        return self
-
-
 @dataclass(frozen=True, eq=False)
-class Seed(_Marker):
+class Seed(Op):
     """Inside a hand-written rule: the gradient of the result that is its input."""
 
     number: int
+    keeps_axes_apart = True
 
 
 @dataclass(frozen=True, eq=False)
-class Result(_Marker):
+class Result(Op):
     """A `Custom` node and one of its results -> that result, with the rule."""
 
     index: int
+    keeps_axes_apart = True
 
     def __call__(self, *inputs: Any) -> Tensor:
         return inputs[0][self.index]
 
 
 @dataclass(frozen=True, eq=False)
-class Custom(_Marker):
-    """A hand-written rule for `count` results."""
+class Custom(Op):
+    """A hand-written rule for `count` results. With `Seed` and `Result`, it is gone before a graph is lowered."""
 
     count: int
 

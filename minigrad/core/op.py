@@ -36,13 +36,15 @@ class Op(metaclass=Interned):
 
     reads_values = True
     """False if its derivatives need only shapes, so that the tape keeps no values for it."""
+    keeps_axes_apart = False
+    """True if it combines no elements along any axis, and its settings hold no sizes."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return apply(self, inputs)
 
     def infer(self, *inputs: Typed) -> Inferred:
-        """The result's shape and dtype. Raises ValueError if the inputs do not fit."""
-        raise NotImplementedError
+        """The result's shape and dtype, by default the last input's. Raises ValueError if the inputs do not fit."""
+        return inputs[-1].shape, inputs[-1].dtype
 
     def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
         """Emit the instructions that write the result into `out`."""
@@ -74,7 +76,7 @@ class Op(metaclass=Interned):
     def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op | None:
         """The op for any batch size, if it treats each row of the batch separately. Some `inputs` have ROWS for the
         size of their batch axis, which was `batch` when the op was made. By default it refuses."""
-        return None
+        return self if self.keeps_axes_apart else None
 
 
 class Linear(Op):

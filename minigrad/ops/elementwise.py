@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.backends.instructions import Builder
-from minigrad.backends.layout import BOOL, FLOAT32, INT64, Array, Spec, broadcast_shapes
+from minigrad.backends.layout import BOOL, FLOAT32, INT64, Array, broadcast_shapes
 from minigrad.backends.row_kernels import Value, add_formula
 from minigrad.core.convert import beside, check_dtype, promote
 from minigrad.core.op import Derivatives, Inferred, Linear, Op, Tensors, Typed, apply
@@ -21,6 +21,8 @@ Function = Callable[..., Tensor]
 class Elementwise(Op):
     """A formula, and for each input a rule `(g, y, *inputs)` that multiplies `g` by the slope of the result `y`. That
     one rule serves for gradients and for tangents."""
+
+    keeps_axes_apart = True
 
     def __init__(self, name: str, formula: Callable[..., Value], *rules: Function | None) -> None:
         add_formula(name, formula)
@@ -50,9 +52,6 @@ class Elementwise(Op):
 
     def is_linear_in(self, varying: Sequence[bool]) -> bool:
         return {i for i, on in enumerate(varying) if on} in self.linear_inputs
-
-    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op:
-        return self
 
 
 class Test(Elementwise):
@@ -254,6 +253,7 @@ DROPOUT: Op = Elementwise(
 @dataclass(frozen=True, eq=False)
 class Cast(Linear):
     dtype: np.dtype
+    keeps_axes_apart = True
 
     def infer(self, *inputs: Typed) -> Inferred:
         return inputs[0].shape, self.dtype
@@ -266,9 +266,6 @@ class Cast(Linear):
 
     def is_linear_in(self, varying: Sequence[bool]) -> bool:
         return self.dtype.kind == "f"
-
-    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op:
-        return self
 
 
 def astype(x: Tensor, dtype: DTypeLike) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.backends.instructions import Builder
-from minigrad.backends.layout import FLOAT32, Array, Shape, Spec
+from minigrad.backends.layout import FLOAT32, Array, Shape
 from minigrad.backends.row_kernels import Loops, Position, Row, Value, fill, row_kernel
 from minigrad.core.convert import as_shape, check_dtype, tensor
 from minigrad.core.mode import mode
@@ -94,15 +94,13 @@ class Uniform(Op):
     width: int
     dtype: np.dtype
     salt: int
+    keeps_axes_apart = True
 
     def infer(self, *inputs: Typed) -> Inferred:
         return (*inputs[0].shape[:-1], self.width), self.dtype
 
     def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
         build.rows(uniform, out, *inputs, params=(self.salt, 0))
-
-    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op:
-        return self
 
 
 class StepNoise(NamedTuple):

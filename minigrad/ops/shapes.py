@@ -45,32 +45,30 @@ def _batch_axis(inputs: Sequence[Spec], batch: int) -> tuple[int, int, int]:
 class Detach(View):
     """The same values, through which no gradient flows. Only a graph needs an op for that."""
 
+    keeps_axes_apart = True
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         if mode.tracer is not None:
             return NOT_RECORDING.run(apply, self, inputs)
         x = inputs[0].storage
         return Tensor(Array(x.buffer, x.layout, x.offset))
 
-    def infer(self, *inputs: Typed) -> Inferred:
-        return inputs[0].shape, inputs[0].dtype
-
     def emit(self, build: Builder, *inputs: Array) -> Array:
         return inputs[0]
-
-    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op:
-        return self
 
 
 DETACH = Detach()
 
 
 @dataclass(frozen=True, eq=False)
-class Reshape(View):
+class _ToShape(Op):
     shape: Shape
 
     def infer(self, *inputs: Typed) -> Inferred:
         return self.shape, inputs[0].dtype
 
+
+class Reshape(_ToShape, View):
     def emit(self, build: Builder, *inputs: Array) -> Array:
         (x,) = inputs
         if (view := x.reshaped(self.shape)) is not None:
@@ -124,6 +122,7 @@ def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
 @dataclass(frozen=True, eq=False)
 class Transpose(View):
     axes: tuple[int, ...]
+    keeps_axes_apart = True
 
     def infer(self, *inputs: Typed) -> Inferred:
         return tuple(inputs[0].shape[axis] for axis in self.axes), inputs[0].dtype
@@ -136,9 +135,6 @@ class Transpose(View):
 
     def gradient(self, index: int, g: Tensor, y: Tensor, inputs: Tensors) -> Tensor:
         return self.inverse()(g)
-
-    def over_rows(self, inputs: Sequence[Spec], batch: int) -> Op:
-        return self
 
 
 _reversal = cache(lambda ndim: Transpose(tuple(range(ndim))[::-1]))
@@ -168,13 +164,7 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     return x if i == j else Transpose(tuple(axes))(x)
 
 
-@dataclass(frozen=True, eq=False)
-class Broadcast(View):
-    shape: Shape
-
-    def infer(self, *inputs: Typed) -> Inferred:
-        return self.shape, inputs[0].dtype
-
+class Broadcast(_ToShape, View):
     def emit(self, build: Builder, *inputs: Array) -> Array:
         return inputs[0].broadcast(self.shape)
 
@@ -248,10 +238,9 @@ def _slices(shape: Shape, cuts: int | tuple[int, ...], axis: int) -> list[Slice]
 
 
 @dataclass(frozen=True, eq=False)
-class Assemble(Linear):
+class Assemble(_ToShape, Linear):
     """Each input added into its region of an array of zeros: a concatenation, or the gradient of slices."""
 
-    shape: Shape
     regions: tuple[Region, ...]
 
     def tiled_axis(self) -> int | None:
@@ -264,9 +253,6 @@ class Assemble(Linear):
         spans = sorted((region[axis] for region in self.regions), key=lambda span: (span.start, span.stop))
         meet = all(a.stop == b.start for a, b in pairwise([range(0), *spans, range(self.shape[axis], 0)]))
         return axis if meet and all(span.step == 1 for span in spans) else None
-
-    def infer(self, *inputs: Typed) -> Inferred:
-        return self.shape, inputs[0].dtype
 
     def lower(self, build: Builder, out: Array, *inputs: Array) -> None:
         parts = zip(map(out.sliced, self.regions), inputs)

@@ -245,7 +245,7 @@ def test_every_op_with_a_rule_has_had_it_checked(monkeypatch):
 
 
 def test_an_op_keeps_rows_apart_only_if_it_says_so(monkeypatch):
-    monkeypatch.delattr(elementwise.Elementwise, "over_rows")
+    monkeypatch.delattr(elementwise.Elementwise, "keeps_axes_apart")
     with pytest.warns(mg.SlowLoopWarning, match="mixes rows"):
         mg.scan(lambda x, h: (h, mg.cos(mg.sin(x))), normal(2, 3, 11), normal(2, 11))
 

@@ -31,24 +31,8 @@ Signature = tuple[str, tuple[np.dtype, ...]]
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 ON_INTEGERS = ("zero", "copy", "negative", "add", "subtract", "multiply", "multiply_add")
-ON_FLOATS = (
-    *ON_INTEGERS,
-    "divide",
-    "abs",
-    "exp",
-    "log",
-    "sqrt",
-    "tanh",
-    "sigmoid",
-    "relu",
-    "softplus",
-    "maximum",
-    "minimum",
-    "tanh_gradient",
-    "sigmoid_gradient",
-    "relu_gradient",
-    "dropout",
-)
+# Every other formula is in the standard interpreter.
+NOT_ON_FLOATS = (*COMPARISONS, "where", "and", "or", "sin", "cos", "sgd", "sgd_momentum", "adam", "rmsprop")
 ROW_TO_ROW = (
     "accumulate",
     "accumulate_sum",
@@ -59,7 +43,15 @@ ROW_TO_ROW = (
     "row_logsumexp",
 )
 # With these too, the float64 interpreter would need more registers than there are.
-RARE_IN_FLOAT64 = ("power", "softplus", "row_logsumexp", "inverse_deviation", "standardize", "standardize_gradient")
+RARE_IN_FLOAT64 = (
+    "finite",
+    "power",
+    "softplus",
+    "row_logsumexp",
+    "inverse_deviation",
+    "standardize",
+    "standardize_gradient",
+)
 
 
 def signature_of(instruction: Instruction) -> Signature:
@@ -86,7 +78,8 @@ def eager_kernel(signature: Signature) -> Any:
 def standard_signatures(real: np.dtype) -> tuple[Signature, ...]:
     """What cells in one float dtype ordinarily use. One interpreter holds all of it, so a new cell compiles nothing."""
     found: list[Signature] = []
-    for dtype, names in (real, ON_FLOATS), (INT64, ON_INTEGERS):
+    on_floats = [name for name in FORMULAS if name not in NOT_ON_FLOATS]
+    for dtype, names in (real, on_floats), (INT64, ON_INTEGERS):
         found += [(name, (dtype,) * (1 + len(inspect.signature(FORMULAS[name]).parameters))) for name in names]
         found += [(name, (BOOL, dtype, dtype)) for name in COMPARISONS]
         found.append(("where", (dtype, BOOL, dtype, dtype)))
@@ -97,7 +90,6 @@ def standard_signatures(real: np.dtype) -> tuple[Signature, ...]:
     found += [(name, (BOOL,) * 3) for name in ("and", "or", "not_equal")]
     found += [("copy", pair) for pair in ((BOOL, BOOL), (real, BOOL), (real, INT64))]
     found += [("scatter_add", (real, real, INT64)), ("row_argmax", (INT64, real)), ("uniform", (real, INT64))]
-    found.append(("power", (real,) * 3))
     found = [signature for signature in found if real == FLOAT32 or signature[0] not in RARE_IN_FLOAT64]
     return (*found, ("dot", (real,) * 3), ("dot", (real,) * 4), ("matmul", (real,) * 3), ("matmul", (real,) * 4))
 
