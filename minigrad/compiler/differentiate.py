@@ -1,9 +1,8 @@
-"""The gradient of a loop is a loop that runs the other way, and its tangent is one that runs the same way.
+"""The gradient of a loop is a loop that runs the other way.
 
-    (x, h, w) -> (y, h')       gradient:  (x, w, residuals, dy, dh') -> (dx, dh, dw)
-                               tangent:   (x, h, w, dx, dh, dw) -> (h', dy, dh')
+    (x, h, w) -> (y, h')   ->   (x, w, residuals, dy, dh') -> (dx, dh, dw)
 
-Both come from running the ordinary tape over the step while it is traced.
+It comes from running the ordinary tape over the step while that is traced.
 """
 
 from collections.abc import Sequence
@@ -24,25 +23,21 @@ from minigrad.compiler.loop import (
 )
 from minigrad.compiler.trace import interpret, placeholders, trace
 from minigrad.core.autodiff import Tape
-from minigrad.core.op import Derivatives, Tensors
+from minigrad.core.op import Derivatives
 from minigrad.core.tensor import Tensor
-from minigrad.derivatives.forward import push_forward
 from minigrad.ops.creation import zeros_like
-
-
-def _tape(loop: Loop, inputs: Tensors, needs: Sequence[bool]) -> Tape:
-    """One step on a tape. A carry may depend on any input, so it is always a variable."""
-    graph, tracked = loop.graph, [need or kind is CARRY for need, kind in zip(needs, loop.input_kinds)]
-    return Tape(lambda *inputs: interpret(graph.results, dict(zip(graph.inputs, inputs))), inputs, tracked)
 
 
 def step_gradient(loop: Loop, needs: Sequence[bool], seeded: Sequence[int]) -> tuple[list[Node], list[Any]]:
     """One step's results, and the gradient, or None, of each of its inputs. The gradients of the `seeded` results
     are `_seeds`."""
-    count = len(loop.graph.inputs)
+    graph, count = loop.graph, len(loop.graph.inputs)
+    tracked = [need or kind is CARRY for need, kind in zip(needs, loop.input_kinds)]  # a carry may depend on any input
 
     def both(*arguments: Tensor) -> Derivatives:
-        tape = _tape(loop, arguments[:count], needs)
+        tape = Tape(
+            lambda *inputs: interpret(graph.results, dict(zip(graph.inputs, inputs))), arguments[:count], tracked
+        )
         return [*tape.results, *tape.vjp([g if j in seeded else None for j, g in enumerate(arguments[count:])])]
 
     nodes = trace(both, loop.graph.inputs + _seeds(loop))
@@ -124,22 +119,3 @@ def _state(loop: Loop, results: list[Node], index: int, enter: Any, is_packed: b
             outputs, initial = enter("result", j, after, SEQUENCE), enter("input", index, before, PER_ROW)
             return make(EARLIER, outputs, initial)
     return None
-
-
-@cached_by_loop
-def tangent(loop: Loop, moving: tuple[int, ...], wanted: tuple[int, ...]) -> Loop:
-    """The loop that takes further inputs, the tangents of those that are `moving`, and gives the tangents of the
-    `wanted` results and then the carries. Both must include every float carry."""
-    graph, count = loop.graph, len(loop.graph.inputs)
-    tangents = placeholders([graph.inputs[i] for i in moving], first=count)
-
-    def both(*arguments: Tensor) -> Tensors:
-        tape, given = _tape(loop, arguments[:count], [i in moving for i in range(count)]), iter(arguments[count:])
-        found = push_forward(tape, [next(given) if i in moving else None for i in range(count)])
-        own = [zeros_like(tape.results[j]) if (t := found[j]) is None else t for j in wanted]
-        return own + [tape.results[j] for _, j in loop.carries]
-
-    # The tangents' carries come first among the results, so they must among the inputs.
-    inputs = [*zip(tangents, (loop.input_kinds[i] for i in moving)), *zip(graph.inputs, loop.input_kinds)]
-    kinds = [*(loop.result_kinds[j] for j in wanted), *[CARRY] * len(loop.carries)]
-    return loop_of(inputs, list(zip(trace(both, graph.inputs + tangents), kinds)), loop.is_backward)

@@ -63,9 +63,8 @@ def _reaches_all(loop: Loop, live: Live, seeded: Live) -> bool:
 
 @cached_by_loop
 def _is_steady(loop: Loop, seeded: Live) -> bool:
-    """Whether gradients reach the same ops at every step, as they do in most cells. Second derivatives, which come by
-    a backward loop or by residuals, are taken to."""
-    if loop.is_backward or any(loop.result_kinds[j] is PACKED for j in seeded):
+    """Whether gradients reach the same ops at every step, as they do in most cells. Those of residuals are taken to."""
+    if not loop.is_backward and any(loop.result_kinds[j] is PACKED for j in seeded):
         return True
     found = [seeded]
     for live in found:
@@ -76,12 +75,12 @@ def _is_steady(loop: Loop, seeded: Live) -> bool:
 
 
 def stretches(loop: Loop, seeded: Live, schedule: Schedule) -> list[tuple[range, Live | None]]:
-    """Ranges of steps, from the last, each with what is live there. None stands for the whole `closure`."""
+    """Ranges of steps, in the gradient's order, each with what is live there. None stands for the whole `closure`."""
     if _is_steady[loop, seeded]:
         return [(schedule.steps, None)]
     lives, live = {}, seeded
-    for step in reversed(schedule.steps):
+    for step in schedule.steps if loop.is_backward else reversed(schedule.steps):
         lives[step] = None if _reaches_all(loop, live, seeded) else live
-        live = _before(loop, live, some_rows_wait=step >= schedule.shortest)
+        live = _before(loop, live, some_rows_wait=step >= schedule.shortest and not loop.is_backward)
     runs = ((list(steps), own) for own, steps in groupby(lives, lives.get))
-    return [(range(steps[-1], steps[0] + 1), own) for steps, own in runs]
+    return [(range(min(steps), max(steps) + 1), own) for steps, own in runs]

@@ -1,4 +1,4 @@
-"""What a loop computes. A user's loop, its gradient and its tangent all have this one form."""
+"""What a loop computes. A user's loop and its gradients of every order all have this one form."""
 
 from __future__ import annotations
 

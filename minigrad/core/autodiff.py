@@ -9,7 +9,7 @@ from typing import Any
 from minigrad.backends.layout import Shape
 from minigrad.core.convert import promote
 from minigrad.core.executable import filled
-from minigrad.core.mode import NOT_RECORDING, RECORDING, mode
+from minigrad.core.mode import NOT_RECORDING, RECORDING, Setting, mode
 from minigrad.core.op import Derivatives, Linear, MultipleResults, Part, Tensors, results_of
 from minigrad.core.tensor import TapeNode, Tensor, TensorLike, clock
 
@@ -128,7 +128,7 @@ class Tape:
         needs = needs or [True] * len(inputs)
         inputs = [_variable(x) if need and x.dtype.kind == "f" else x for x, need in zip(inputs, needs)]
         self.variables = [x.node if need else None for x, need in zip(inputs, needs)] + [p.node for p in parameters]
-        self.results = RECORDING.run(function, *inputs)
+        self.results = Setting(recording=True, tape_start=start).run(function, *inputs)
 
         recorded: set[TapeNode] = set()
         older: set[TapeNode] = set()

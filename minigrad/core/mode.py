@@ -28,9 +28,11 @@ class Mode(threading.local):
         """How often the values of a tracked tensor have been read into NumPy, where no gradient can follow them."""
         self.may_escape = False
         """Whether that is in order, as it is under a hand-written gradient rule."""
+        self.tape_start = -1
+        """Inside `grad` and its like: when the innermost began, by the tape's clock."""
         self.blocks: tuple[tuple[Setting, dict[str, Any], Any], ...] = ()
         """For each open `with` block: its setting, the values that it replaced, and its guard."""
-        self.guard: Any = None
+        self.guard: Any = (None, None)
 
 
 mode = Mode()
@@ -42,9 +44,10 @@ class _GuardedExit:
 
     def __get__(self, setting: Setting | None, owner: type[Setting]) -> Any:
         if setting is None:
-            return owner._close
-        method = partial(setting._close)
-        mode.guard = weakref.ref(method, setting._close_if_open)
+            return lambda setting, *error: setting._close(None, True)
+        token = object()
+        method = partial(setting._close, token, True)
+        mode.guard = token, weakref.ref(method, partial(setting._close, token, False))
         return method
 
 
@@ -57,19 +60,21 @@ class Setting:
     def __enter__(self) -> None:
         state = vars(mode)
         block = self, {name: state[name] for name in self._values}, state["guard"]
-        state |= {**self._values, "blocks": (*state["blocks"], block), "guard": None}
+        state |= {**self._values, "blocks": (*state["blocks"], block), "guard": (None, None)}
 
     __exit__ = _GuardedExit()
 
-    def _close(self, *error: object) -> None:
+    def _close(self, token: object, is_exit: bool, *unused: object) -> None:
         """Generators and asyncio tasks may close their blocks in any order. So later blocks are undone too, and then
         opened again."""
         state = vars(mode)
-        blocks, index = state["blocks"], len(state["blocks"]) - 1
-        while index >= 0 and blocks[index][0] is not self:
-            index -= 1
-        if index < 0:  # another thread opened it
+        blocks = state["blocks"]
+        found = [i for i, (setting, _, guard) in enumerate(blocks) if setting is self and guard[0] is token]
+        if not found and is_exit:  # `__exit__` was called by hand
+            found = [i for i, (setting, _, _) in enumerate(blocks) if setting is self]
+        if not found:
             return
+        index = found[-1]
         changes = {"blocks": blocks[:index]}
         for _, before, _ in reversed(blocks[index:]):
             changes |= before
@@ -77,10 +82,6 @@ class Setting:
             changes["blocks"] += ((setting, {name: changes[name] for name in before}, guard),)
             changes |= setting._values
         state |= changes
-
-    def _close_if_open(self, guard: Any) -> None:
-        if any(own is guard for _, _, own in mode.blocks):
-            self._close()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` with this setting."""

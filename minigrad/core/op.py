@@ -107,8 +107,8 @@ class Summation(Op):
 
 
 class MultipleResults:
-    """An op with several results, which computes them in its own way and then calls `record`. Its rules are those of
-    `Op`, with a list for `y`, and gradients and tangents of results in a dict by index."""
+    """An op with several results, which computes them in its own way and then calls `record`. Its `vjp` has a list
+    for `y`, and the results' gradients in a dict by index. Its tangents are derived from that."""
 
     reads_values = True
 
@@ -125,9 +125,6 @@ class MultipleResults:
 
     def vjp(self, g: dict[int, Tensor], y: list[Tensor], inputs: Tensors, needs: Sequence[Any]) -> Derivatives:
         raise NotImplementedError
-
-    def jvp(self, tangents: Derivatives, y: list[Tensor], inputs: Tensors, wanted: Sequence[int]) -> Any:
-        return NotImplemented
 
 
 def results_of(node: TapeNode, results: Sequence[Any]) -> list[Tensor]:

@@ -116,7 +116,7 @@ class Tensor:
         """A NumPy copy of the values."""
         if mode.tracer is not None:
             mode.tracer.read(self)
-        if self.node is not None:
+        if self.node is not None or (mode.may_escape and self.dtype.kind == "f"):
             mode.escapes += 1
         return self.storage.buffer.read(self.storage)
 

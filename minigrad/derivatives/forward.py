@@ -31,9 +31,7 @@ def _tangent(node: TapeNode, given: list[Any], wanted: list[int]) -> Any:
         return given[0].get(node.op)
     y, inputs = operands(node)
     if wanted:
-        found = node.op.jvp(given, y, inputs, wanted)
-        if found is NotImplemented:
-            found = _transposed(lambda g, needs: node.op.vjp(dict(zip(wanted, g)), y, inputs, needs), y, given, wanted)
+        found = _transposed(lambda g, needs: node.op.vjp(dict(zip(wanted, g)), y, inputs, needs), y, given, wanted)
         return dict(zip(wanted, found))
     t = node.op.jvp(given, y, inputs)
     if t is NotImplemented:

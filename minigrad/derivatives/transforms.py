@@ -22,10 +22,13 @@ from minigrad.ops.creation import full, zeros_like
 from minigrad.ops.shapes import stack
 
 
-def _variables_of(x: Any) -> tree.Tree:
-    if isinstance(x, Module):
-        return {name: p for name, p in x.named_parameters() if p.requires_grad}
-    return promote(x, least=FLOAT32)[0]
+def _variables_of(x: Any, taken: set[Parameter]) -> tree.Tree:
+    """A parameter that several modules share counts once, for the first."""
+    if not isinstance(x, Module):
+        return promote(x, least=FLOAT32)[0]
+    own = {name: p for name, p in x.named_parameters() if p.requires_grad and p not in taken}
+    taken.update(own.values())
+    return own
 
 
 class _Call:
@@ -34,8 +37,11 @@ class _Call:
     def __init__(self, f: Callable[..., Any], args: Sequence[Any], kwargs: Any, argnums: int | Sequence[int]) -> None:
         positions = [argnums] if isinstance(argnums, int) else list(argnums)
         chosen = tuple(args[i] for i in positions)
+        if len({i % len(args) for i in positions}) < len(positions):
+            raise ValueError(f"argnums {argnums} names an argument twice")
         leaves = tree.leaves(chosen)
-        found = [_variables_of(x) for x in leaves]
+        taken: set[Parameter] = set()
+        found = [_variables_of(x, taken) for x in leaves]
         inputs = [own for x, own in zip(leaves, found) if not isinstance(x, Module)]
         parameters: list[Parameter] = [p for own in found if isinstance(own, dict) for p in own.values()]
 

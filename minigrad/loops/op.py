@@ -1,4 +1,5 @@
-"""A compiled loop as an op with several results. Its gradient and its tangent are such ops too."""
+"""A compiled loop as an op with several results. Its gradient is such an op too, and so is its tangent, which is the
+gradient of that."""
 
 from __future__ import annotations
 
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigrad.backends.layout import Array
-from minigrad.compiler.differentiate import Gradient, gradient, tangent
+from minigrad.compiler.differentiate import Gradient, gradient
 from minigrad.compiler.executable import Results, executables
 from minigrad.compiler.liveness import stretches
 from minigrad.compiler.loop import PACKED, SEQUENCE, SHARED, Kind, Loop
@@ -18,7 +19,6 @@ from minigrad.core.executable import contiguous, filled
 from minigrad.core.mode import NOT_RECORDING, mode
 from minigrad.core.op import Derivatives, MultipleResults, Tensors
 from minigrad.core.tensor import Tensor
-from minigrad.ops.creation import zeros_like
 from minigrad.ops.indexing import GATHER
 from minigrad.ops.shapes import concat, flip
 
@@ -56,14 +56,6 @@ class Scan(MultipleResults):
         self.loop, self.schedule = loop, schedule
         self.checkpoints: list[tuple[range, list[Array]]] = []
         """Segments of steps, each with the inputs that compute it again."""
-
-    def jvp(self, tangents: Derivatives, y: list[Tensor], inputs: Tensors, wanted: Sequence[int]) -> Derivatives:
-        carries = {i: j for i, j in self.loop.carries if inputs[i].dtype.kind == "f"}
-        given = [zeros_like(inputs[i]) if t is None and i in carries else t for i, t in enumerate(tangents)]
-        moving, computed = {i: t for i, t in enumerate(given) if t is not None}, sorted({*wanted, *carries.values()})
-        loop = tangent[self.loop, tuple(moving), tuple(computed)]
-        found = dict(zip(computed, apply_loop(loop, [*moving.values(), *inputs], self.schedule)))
-        return [found[j] for j in wanted]
 
     def vjp(self, g: dict[int, Tensor], y: list[Tensor], inputs: Tensors, needs: Sequence[Any]) -> Derivatives:
         loop, schedule, needs, seeded = self.loop, self.schedule, tuple(map(bool, needs)), tuple(sorted(g))

@@ -6,11 +6,11 @@ do something else next time, which tracing it again shows, wherever the cause is
 
 from __future__ import annotations
 
+import time
 import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,18 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.backends.layout import Array
-from minigrad.compiler.graph import Node
 from minigrad.compiler.trace import SideEffectError, Untraceable
 from minigrad.core.cache import Cache
 from minigrad.core.mode import mode
 from minigrad.core.tensor import Tensor
 from minigrad.loops.plain import Step
-from minigrad.loops.snapshot import Code, Snapshot
+from minigrad.loops.snapshot import Snapshot
 from minigrad.loops.tracing import Trace
 from minigrad.nn.module import Module
 
 MOST_RETRACES, TRACES_TO_BLAME, MOST_SETTLED = 32, 6, 256
-MOST_BYTES_TO_WATCH_ALWAYS = 1 << 20
 
 Attempt = Callable[..., Trace | Untraceable]
 """Traces the step, with an optional watcher."""
@@ -46,15 +44,6 @@ def code_of(step: Any) -> object:
     return getattr(step, "__code__", type(step))
 
 
-@dataclass
-class _Source:
-    """What is known of the steps that are made from one source, in one mode."""
-
-    code: Code | None = None
-    reaches_much: bool = False
-    """Whether a snapshot is too dear for every call, and is taken only when a trace is new."""
-
-
 class _Settled(NamedTuple):
     """A module that had no side effect. While its data `is_current`, it has none, and needs no new snapshot."""
 
@@ -63,7 +52,8 @@ class _Settled(NamedTuple):
     remover: Any
 
 
-_sources = Cache(lambda *key: _Source(), nbytes=lambda *key: 20_000)
+_codes = Cache(lambda *key: [None], nbytes=lambda *key: 20_000)
+"""For the steps that are made from one source: what their code mentions."""
 _checks = Cache(lambda key, loop: [0, None], nbytes=lambda key, loop: loop.graph.nbytes if loop else 1000)
 """For each loop of a source: how often it was traced again, and with which constants."""
 _settled: dict[Any, _Settled] = {}
@@ -79,10 +69,10 @@ def checked_trace(step: Step, trace_once: Callable[..., Trace], steps: int) -> T
             return refusal
 
     key, own_key = ((identity, mode.recording, mode.inferring) for identity in (code_of(step), id(step)))
-    source, settled, before = _sources[key], _settled.get(own_key), None
+    code, settled, before = _codes[key], _settled.get(own_key), None
     if not (settled and settled.is_current()):
         _settled.pop(own_key, None)
-        settled, before = None, None if source.reaches_much else Snapshot(step, source.code)
+        before = Snapshot(step, code[0], is_thorough=False)
     trace = attempt()
     suspects, seen = before.changes() if before else set(), getattr(before or settled, "seen", ())
     loop, captured = (trace.loop, trace.captured) if isinstance(trace, Trace) else (None, [])
@@ -90,13 +80,14 @@ def checked_trace(step: Step, trace_once: Callable[..., Trace], steps: int) -> T
     constants = [_fingerprint(x.storage) for x in captured if type(x) is Tensor and not x.node and id(x) not in seen]
 
     check, wanted = _checks[key, loop], min(max(steps, 2), MOST_RETRACES)
-    if (is_new := check[0] < wanted) or suspects or constants != check[1]:
-        before = Snapshot(step, None if is_new else source.code)
-        source.code, source.reaches_much = before.code, before.nbytes > MOST_BYTES_TO_WATCH_ALWAYS
+    is_new = check[0] < wanted or bool(before and before.code is not code[0])
+    if is_new or suspects or constants != check[1]:
+        before = Snapshot(step, before.code if before else code[0], is_thorough=is_new)
         if not _repeats(attempt, trace, wanted if is_new else 1, before, suspects):
             return None
+        code[0], before = before.code, Snapshot(step, before.code, is_thorough=False) if is_new else before
         check[:] = max(check[0], wanted), constants
-    can_settle = isinstance(step, Module) and not source.reaches_much and len(_settled) < MOST_SETTLED
+    can_settle = isinstance(step, Module) and len(_settled) < MOST_SETTLED
     if before and can_settle and not before.holds_a_graph:
         _settled[own_key] = _Settled(
             before.quick_check(), before.seen, weakref.ref(step, partial(_settled.pop, own_key))
@@ -136,23 +127,21 @@ def _cause(names: set[str]) -> str:
 
 
 def _blame(snapshot: Snapshot, attempt: Attempt) -> None:
-    """Raise if the step itself changes something. It then does so between the same two ops in every trace. Another
-    thread does so at random moments, or all the time, and so during the ops as well."""
-    always: set[tuple[Any, str]] | None = None
+    """Raise if the step itself changes something. It then does so between the same two ops in every trace. What
+    changes while this thread is inside an op, or asleep, is another thread's doing."""
+    always: set[tuple[int, str]] | None = None
+    others: set[str] = set()
     for _ in range(TRACES_TO_BLAME):
-        seen: set[tuple[Any, str]] = set()
-        ops: list[Node] = []
-
-        def watch(node: Node | None, seen: Any = seen, ops: Any = ops) -> None:
-            seen.update((len(ops) if node else "during an op", name) for name in snapshot.changes())
-            ops += [node] if node else []
-
-        attempt(watch)
-        seen.update((len(ops), name) for name in snapshot.changes())
-        if not (always := seen if always is None else always & seen):
+        gaps: list[set[str]] = []
+        start = time.perf_counter()
+        attempt(lambda node, gaps=gaps: (gaps.append if node else others.update)(snapshot.changes()))
+        gaps.append(snapshot.changes())
+        time.sleep(time.perf_counter() - start)
+        others.update(snapshot.changes())
+        seen = {(i, name) for i, names in enumerate(gaps) for name in names}
+        if not (always := {pair for pair in (seen if always is None else always & seen) if pair[1] not in others}):
             return
-    if guilty := {name for _, name in always or () if ("during an op", name) not in (always or ())}:
-        raise SideEffectError(_cause(guilty))
+    raise SideEffectError(_cause({name for _, name in always or ()}))
 
 
 def _same(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -33,16 +33,18 @@ class Stepper:
         # A step reads one of these and writes the other. They change places only once it has succeeded.
         self._states = [tree.map(lambda t: Tensor(copy(t.storage)), state) for _ in range(2)]
         self._turn = 0
+        self._snapshot: Any = None
         self._bind()
 
     def _bind(self) -> None:
-        before, batch = Snapshot(self._step), self._batch
+        before, batch = Snapshot(self._step, self._snapshot and self._snapshot.code), self._batch
         runs: Any = None
         trace, is_plain = None, False
         if batch.device == "cpu" and batch.size:
             trace = inference().run(traced, self._step, self._xs, self._states[0], batch, False, None)
             is_plain = trace is None
-        is_current = before.quick_check(trace.captured if trace else ())
+        captured = trace.captured if trace else []
+        is_current, storages = before.quick_check(captured), [x.storage for x in captured]
         is_stale = bool(before.changes())  # another thread made a change while the step was traced
         if trace is not None and not trace.keys:
             executable, schedule = executables[trace.loop, "cpu"], batch.schedule(1)
@@ -53,7 +55,18 @@ class Stepper:
                 outs = outs | {j: x.storage for j, x in enumerate(tree.leaves(new), count)}
                 runs.append(executable.prepare(schedule, values, outs, schedule.steps, schedule.steps))
             self._nesting, self._outputs = trace.outputs, [outs[j].buffer.view(outs[j])[:, 0] for j in range(count)]
-        self._runs, self._is_plain, self._is_current = runs, is_plain, (lambda: False) if is_stale else is_current
+        self._runs, self._is_plain, self._snapshot = runs, is_plain, before
+        self._captured, self._storages = captured, None if is_stale else storages
+        self._is_current = (lambda: False) if is_stale else is_current
+
+    def _refresh(self) -> None:
+        """Bind again, unless all that has changed is attributes that the step does not use."""
+        storages, self._storages = self._storages, None  # so that a failure here is followed by a new attempt
+        is_current = self._snapshot.quick_check(self._captured)
+        if self._snapshot.changes(only_used=True) or storages != [x.storage for x in self._captured]:
+            self._bind()
+        else:
+            self._storages, self._is_current = storages, is_current
 
     def _run_unbound(self) -> None:
         """For a step whose call cannot be prepared once and for all."""
@@ -74,7 +87,7 @@ class Stepper:
     def __call__(self, x: tree.Tree) -> tree.Tree:
         """Take a step, and return its output as NumPy arrays (batch, ...)."""
         if not self._is_current():
-            self._bind()
+            self._refresh()
         if type(x) is np.ndarray and len(self._inputs) == 1:
             _write(self._inputs[0], x)
         else:

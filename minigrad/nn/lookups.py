@@ -22,12 +22,12 @@ class Lookup(Tensor):
         rows = look_up(table, ids)
         super().__init__(rows.storage, rows.node)
         self.table, self.ids, self._is_bypassed = table, ids, False
-        self._origin = table.storage, table.node if rows.node else None, rows.node
+        self._origin = table.storage, table.node if rows.node else None, rows.node, mode.tape_start
 
     def bypass(self) -> bool:
         """Whether looking the rows up again pays, and gives the same values and gradients. If so, the caller does."""
         table = self.table
-        if self._origin != (table.storage, table.node if mode.recording else None, self.node):
+        if self._origin != (table.storage, table.node if mode.recording else None, self.node, mode.tape_start):
             return False
         if PICKS_THAT_REPEAT * len(table) > self.ids.size or (self.node and self.node.retained):
             return False
@@ -35,6 +35,6 @@ class Lookup(Tensor):
         return True
 
     def retain_grad(self) -> None:
-        if self._is_bypassed and self._origin[-1]:
+        if self._is_bypassed and self.node:
             raise RuntimeError("call retain_grad() on embedded tokens before they go into a loop")
         super().retain_grad()

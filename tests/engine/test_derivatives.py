@@ -43,6 +43,42 @@ def test_structures_and_modules_as_arguments():
     assert_close((found, by_scale), (4 * y.T @ x, 4 * y @ layer.weight.numpy(), (y**2).sum()))
 
 
+def test_a_shared_parameter_counts_once():
+    first, second, one = mg.nn.Linear(1, 1, bias=False), mg.nn.Linear(1, 1, bias=False), mg.ones((1, 1))
+    second.weight = first.weight
+
+    def f(a, b):
+        return (a(one) + 2 * b(one)).sum()
+
+    assert [g.item() for g in mg.tree.leaves(mg.grad(f, (0, 1))(first, second))] == [3]
+    with pytest.raises(ValueError, match="names an argument twice"):
+        mg.grad(f, (1, 1))(first, second)
+
+
+def test_tokens_that_were_embedded_earlier_are_constants():
+    embedding, layer = mg.nn.Embedding(4, 3), rnn.LSTM(3, 4)
+    x = embedding(np.arange(160).reshape(8, 20) % 4)
+    assert not mg.grad(lambda _: layer(x)[0].sum())(embedding)["weight"].numpy().any()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, t: (x * mg.sqrt(t), t + 1),
+        lambda x, h: 2 * (x + h / (mg.sqrt((h * h).sum(-1, keepdims=True)) + 1),),
+        lambda x, h: 2 * (h + mg.grad(lambda x: (x**3).sum())(x),),
+    ],
+)
+def test_a_constant_state_with_an_infinite_slope_leaves_tangents_finite(step):
+    x = mg.tensor(normal(2, 3, 2))
+
+    def tangent(eager):
+        return mg.jvp(lambda x: mg.scan(step, x, x[:, 0].detach() * 0, eager=eager)[0] ** 2, (x,), (x,))[1]
+
+    assert np.isfinite(tangent(False).numpy()).all()
+    assert_close(tangent(False), tangent(True))
+
+
 def test_jvp_and_jacobian():
     a, x, v = normal(2, 3), normal(3), normal(3, seed=1)
     slope = 1 - np.tanh(a @ x) ** 2
@@ -149,10 +185,11 @@ def test_a_custom_function_with_two_results():
     mg.check_gradients(both, x, order=2)
 
 
-def test_a_rule_in_numpy_has_a_first_derivative_and_refuses_a_second():
+@pytest.mark.parametrize("read", [lambda x: x, lambda x: x.detach().numpy()])
+def test_a_rule_in_numpy_has_a_first_derivative_and_refuses_a_second(read):
     @mg.custom_gradient
     def sinh(x):
-        return np.sinh(x), lambda g: g * np.cosh(x)
+        return np.sinh(read(x)), lambda g: g * np.cosh(read(x))
 
     mg.check_gradients(sinh, normal(3))
     for differentiate in mg.grad(mg.grad(sinh)), lambda x: mg.jvp(sinh, (x,), (1.0,)):

@@ -95,6 +95,19 @@ def test_blocks_may_end_in_any_order():
     assert is_recording() and mg.nn.Dropout().training
 
 
+def test_blocks_in_tasks_that_overlap():
+    async def task(turns):
+        with mg.no_grad():
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return is_recording()
+
+    async def main():
+        return await asyncio.gather(task(1), task(3))
+
+    assert asyncio.run(main()) == [False, False] and is_recording()
+
+
 def test_no_moment_of_ctrl_c_leaves_a_mode_set():
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     gc.disable()  # Python ignores an interrupt inside other tests' finalizers

@@ -162,6 +162,33 @@ def test_an_effect_that_is_turned_on_later_and_leaves_the_trace_alone():
         rnn.unroll(cell, normal(2, 2, 3))
 
 
+def test_an_effect_beside_a_large_table():
+    class Warming(mg.nn.Module):
+        def __init__(self):
+            self.table, self.is_on, self.calls = np.ones((100_000, 3)), False, 0
+
+        def forward(self, x, h):
+            self.calls += self.is_on
+            return h, h + x * self.table[0]
+
+    loop(step := Warming())
+    step.is_on = True
+    with pytest.raises(mg.SideEffectError, match="changes 'calls'"):
+        loop(step)
+
+
+def test_an_effect_inside_a_wrapper_that_was_pure_before():
+    class Skipping(rnn.RNNCell):
+        def forward(self, x, h):
+            return super().forward(x, h if self.coin.random() < 0.9999 else h * 0)
+
+    cell = Skipping(3, 3)
+    cell.coin = np.random.default_rng(0)
+    rnn.unroll(rnn.WithState(rnn.RNNCell(3, 3)), normal(2, 4, 3))
+    with pytest.raises(mg.SideEffectError, match="changes 'coin'"):
+        rnn.unroll(rnn.WithState(cell), normal(2, 4, 3))
+
+
 def test_what_no_snapshot_can_see_and_a_kept_tensor():
     box = SimpleNamespace()
     with pytest.raises(mg.SideEffectError, match="traced twice"):

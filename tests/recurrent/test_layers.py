@@ -5,7 +5,7 @@ import minigrad as mg
 import rnn
 from tests.helpers import assert_close, assert_fast_equals_plain, is_simulating, normal, python, results_and_gradients
 
-GAIN = 1.0
+GAIN, SQUASH = 1.0, mg.tanh
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
@@ -117,7 +117,7 @@ def test_a_stream_equals_the_layer_and_never_has_stale_weights(make):
 def test_a_stream_sees_whatever_its_cell_reads(monkeypatch):
     class Masked(rnn.RNNCell):
         def forward(self, x, h):
-            return super().forward(x * self.mask * self.extra["gain"] * GAIN, h)
+            return super().forward(SQUASH(x) * self.mask * self.extra.get("gain", 3) * GAIN, h)
 
     cell, x, state = Masked(3, 4), normal(2, 3), None
     cell.mask, cell.extra = np.ones(3), {"gain": 1.0}
@@ -128,7 +128,9 @@ def test_a_stream_sees_whatever_its_cell_reads(monkeypatch):
         lambda: setattr(cell, "nonlinearity", "relu"),
         lambda: cell.mask.fill(2),
         lambda: cell.extra.update(gain=-1.0),
+        lambda: cell.extra.update(loss=cell.extra.pop("gain")),
         lambda: monkeypatch.setitem(globals(), "GAIN", 0.5),
+        lambda: monkeypatch.setitem(globals(), "SQUASH", mg.sin),
     ]:
         change()
         wanted, state = cell(x, state)
@@ -136,8 +138,10 @@ def test_a_stream_sees_whatever_its_cell_reads(monkeypatch):
 
 
 def test_a_stream_traces_only_when_something_has_changed(monkeypatch):
-    stream, x = rnn.Stream(rnn.Recurrent([rnn.LayerNormLSTMCell(3, 4), rnn.GRUCell(4, 2)])), normal(2, 3)
+    layers = rnn.Recurrent([rnn.LayerNormLSTMCell(3, 4), rnn.GRUCell(4, 2)])
+    stream, x = rnn.Stream(layers), normal(2, 3)
     stream(x)
+    layers.requests_served = 1
     monkeypatch.setattr("minigrad.loops.stepper.traced", None)
     rnn.LSTM(2, 2)(normal(1, 1, 2))[0].sum().backward()
     assert stream(x).shape == (2, 2)
