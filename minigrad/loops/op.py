@@ -1,5 +1,5 @@
-"""A compiled loop as an op with several results. Its gradient is such an op too, and so is its tangent, which is the
-gradient of that."""
+"""A compiled loop as an op with several results. Its gradient is such an op too, and the gradient of that gives its
+tangent."""
 
 from __future__ import annotations
 
