@@ -253,3 +253,24 @@ def test_another_threads_changes_are_not_the_steps():
             sys.setswitchinterval(interval)
     trainer.result()
     assert_close(tuple(results), (wanted,) * 160, 1e-3)
+
+
+@pytest.mark.parametrize("busy_traces", [1, 2, 3])
+def test_another_threads_changes_in_the_middle_of_a_trace(busy_traces):
+    served = SimpleNamespace(requests=0)
+
+    def count_a_request(frame, event, _):
+        if frame.f_code is step.__code__ and served.requests < busy_traces:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(setattr, served, "requests", served.requests + 1)
+
+    def step(x, h):
+        return h, h * (0.1 * busy_traces) + x * (served.requests >= 0)
+
+    sys.settrace(count_a_request)  # stands for a switch of threads as the step starts
+    try:
+        result = loop(step)
+    finally:
+        sys.settrace(None)
+    assert served.requests
+    assert_close(result, loop(step, eager=True))
