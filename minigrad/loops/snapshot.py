@@ -237,7 +237,8 @@ def _raw_bytes(owner: Any) -> Contents:
 
 
 def _bytes(x: Any) -> Contents:
-    return {0: np.asarray(x).tobytes()}
+    values = np.asarray(x)
+    return dict(enumerate([values.tobytes(), *(values.flat if values.dtype == object else ())]))
 
 
 def _function_data(function: FunctionType) -> Contents:

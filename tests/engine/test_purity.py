@@ -162,6 +162,12 @@ def test_an_effect_that_is_turned_on_later_and_leaves_the_trace_alone():
         rnn.unroll(cell, normal(2, 2, 3))
 
 
+def test_an_effect_inside_an_array_of_objects():
+    records = np.array([{"calls": 0}])
+    with pytest.raises(mg.SideEffectError, match="changes 'calls'"):
+        loop(lambda x, h: (records[0].update(calls=records[0]["calls"] + 1), h + x))
+
+
 def test_an_effect_beside_a_large_table():
     class Warming(mg.nn.Module):
         def __init__(self):
